@@ -1,0 +1,26 @@
+// All the kernels. Included once for each instruction set, inside its namespace; hence no include guards.
+
+// clang-format off
+#include "simd.h"
+#include "formats.h"
+#include "rows.h"
+#include "row_sum.h"
+#include "moments.h"
+#include "rms_norm.h"
+#include "rms_backward.h"
+#include "layer_norm.h"
+// clang-format on
+
+void run_rows(const Job& job, Index first, Index last, float* scratch) {
+  if (job.options.backward) {
+    RmsBackward kernel(job, scratch);
+    for (; first < last; ++first) kernel.run(first);
+  } else if (job.options.kind == Kind::layer) {
+    LayerNorm kernel(job, scratch);
+    for (; first + LayerNorm::kBatch <= last; first += LayerNorm::kBatch) kernel.run<LayerNorm::kBatch>(first);
+    for (; first < last; ++first) kernel.run<1>(first);
+  } else {
+    RmsNorm kernel(job, scratch);
+    for (; first < last; ++first) kernel.run(first);
+  }
+}

@@ -1,0 +1,157 @@
+// hf_fastnorm._native: runs the CPU kernels, and launches the CUDA ones with less overhead than Python can.
+// It links neither torch nor CUDA. Tensors are asked for `data_ptr()`; driver functions arrive as addresses.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <string>
+
+#include "threads.h"
+
+namespace {
+
+struct Release {
+  void operator()(PyObject* object) const { Py_DECREF(object); }
+};
+using Owned = std::unique_ptr<PyObject, Release>;
+
+PyObject* data_ptr_name;
+
+// Arguments that lack only their pointers, which each call brings.
+struct Binding {
+  Arguments arguments;
+  std::string slots;            // the slot of each tensor of a call
+  std::string alignment_masks;  // address bits that must be clear, for each tensor
+  Owned ask;                    // gives the thread count or the stream at each call
+
+  virtual ~Binding() = default;
+  virtual bool run(Arguments& filled) const = 0;
+};
+
+struct CpuBinding : Binding {
+  Options options;
+
+  bool run(Arguments& filled) const override {
+    const Job job{options, filled};
+    bool done;
+    if (useful_threads(job) == 1) {
+      done = run_job(job, 1);
+    } else {
+      const Owned answer(PyObject_CallNoArgs(ask.get()));
+      if (!answer) return false;
+      const int threads = static_cast<int>(PyLong_AsLong(answer.get()));
+      PyThreadState* state = PyEval_SaveThread();
+      done = run_job(job, threads);
+      PyEval_RestoreThread(state);
+    }
+    if (!done) PyErr_NoMemory();
+    return done;
+  }
+};
+
+// CUlaunchConfig.
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  void* attributes;
+  unsigned attribute_count;
+};
+
+// Packed by backends/cuda_launch.py.
+struct CudaKernel {
+  int (*launch)(const LaunchConfig*, void* function, void** parameters, void** extra);
+  int (*get_context)(void**);
+  int (*set_context)(void*);
+  void* context;
+  void* function;
+  LaunchConfig config;
+};
+
+struct CudaBinding : Binding {
+  CudaKernel kernel;
+
+  bool run(Arguments& filled) const override {
+    const Owned stream(PyObject_CallNoArgs(ask.get()));
+    if (!stream) return false;
+    LaunchConfig config = kernel.config;
+    config.stream = PyLong_AsVoidPtr(stream.get());
+    void* parameters[] = {&filled};
+    void* current = nullptr;
+
+    PyThreadState* state = PyEval_SaveThread();  // a launch blocks while the GPU's queue is full
+    kernel.get_context(&current);
+    if (current != kernel.context) kernel.set_context(kernel.context);
+    const int error = kernel.launch(&config, kernel.function, parameters, nullptr);
+    if (current != kernel.context) kernel.set_context(current);
+    PyEval_RestoreThread(state);
+
+    if (error) PyErr_Format(PyExc_RuntimeError, "hf_fastnorm: a kernel launch failed with CUDA driver error %d", error);
+    return !error;
+  }
+};
+
+Binding* binding_in(PyObject* capsule) { return static_cast<Binding*>(PyCapsule_GetPointer(capsule, nullptr)); }
+
+// launch(*tensors) -> False, with nothing run, if an address is misaligned.
+PyObject* launch(PyObject* capsule, PyObject* const* tensors, Py_ssize_t count) {
+  const Binding& binding = *binding_in(capsule);
+  if (static_cast<std::size_t>(count) != binding.slots.size()) {
+    return PyErr_Format(PyExc_TypeError, "expected %zu tensors, got %zd", binding.slots.size(), count);
+  }
+  Arguments arguments = binding.arguments;  // a copy, so that threads can share the binding
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    const Owned address(PyObject_CallMethodNoArgs(tensors[index], data_ptr_name));
+    if (!address) return nullptr;
+    char* data = static_cast<char*>(PyLong_AsVoidPtr(address.get()));
+    if (!data || reinterpret_cast<std::uintptr_t>(data) & binding.alignment_masks[index]) Py_RETURN_FALSE;
+    arguments.data[static_cast<int>(binding.slots[index])] = data;
+  }
+  if (!binding.run(arguments)) return nullptr;
+  Py_RETURN_TRUE;
+}
+
+PyMethodDef launch_method = {"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(launch)), METH_FASTCALL, nullptr};
+
+template <class Struct>
+bool unpack(PyObject* bytes, Struct& into) {
+  if (PyBytes_GET_SIZE(bytes) != sizeof(Struct)) {
+    PyErr_SetString(PyExc_ValueError, "hf_fastnorm's compiled extension does not match its Python code: reinstall it");
+    return false;
+  }
+  std::memcpy(&into, PyBytes_AS_STRING(bytes), sizeof(Struct));
+  return true;
+}
+
+// bind(details, arguments, slots, alignment_masks, ask) -> launch
+template <class Concrete, auto Details>
+PyObject* bind(PyObject*, PyObject* parameters) {
+  PyObject *details, *arguments, *slots, *masks, *ask;
+  if (!PyArg_ParseTuple(parameters, "SSSSO", &details, &arguments, &slots, &masks, &ask)) return nullptr;
+  auto binding = std::make_unique<Concrete>();
+  if (!unpack(details, (*binding).*Details) || !unpack(arguments, binding->arguments)) return nullptr;
+  binding->slots.assign(PyBytes_AS_STRING(slots), PyBytes_GET_SIZE(slots));
+  binding->alignment_masks.assign(PyBytes_AS_STRING(masks), PyBytes_GET_SIZE(masks));
+  binding->ask.reset(Py_NewRef(ask));
+
+  const Owned capsule(PyCapsule_New(static_cast<Binding*>(binding.get()), nullptr, [](PyObject* self) { delete binding_in(self); }));
+  if (!capsule) return nullptr;
+  binding.release();
+  return PyCFunction_New(&launch_method, capsule.get());
+}
+
+PyMethodDef methods[] = {
+    {"bind_cpu", bind<CpuBinding, &CpuBinding::options>, METH_VARARGS, nullptr},
+    {"bind_cuda", bind<CudaBinding, &CudaBinding::kernel>, METH_VARARGS, nullptr},
+    {"has_threads", [](PyObject*, PyObject*) { return PyBool_FromLong(has_threads()); }, METH_NOARGS, nullptr},
+    {}};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__native() {
+  data_ptr_name = PyUnicode_InternFromString("data_ptr");
+  return data_ptr_name ? PyModule_Create(&definition) : nullptr;
+}

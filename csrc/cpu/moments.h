@@ -1,0 +1,99 @@
+// The mean and variance of rows as torch's CPU LayerNorm finds them (docs/numerics.md).
+// Every step waits for the one before, so Rows rows go through side by side.
+
+template <int Rows>
+struct Moments {
+  Index count = 0;
+  Floats mean[Rows] = {}, squares[Rows] = {};
+
+  INLINE void absorb(const Moments& other) {
+    const Index total = count + other.count;
+    const float share = total ? static_cast<float>(other.count) / static_cast<float>(total) : 0.f;
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows; ++row) {
+      const Floats delta = other.mean[row] - mean[row], shift = share * delta;
+      mean[row] += shift;
+      squares[row] = multiply_add(delta * static_cast<float>(count), shift, squares[row] + other.squares[row]);
+    }
+    count = total;
+  }
+};
+
+constexpr int kChunk = 16;
+
+// Welford's update over `count` vectors that lie `stride` columns apart.
+template <int Rows>
+INLINE Moments<Rows> chunk_moments(const float* const* rows, Index column, Index count, Index stride) {
+  static constexpr float kShares[kChunk] = {1.f,     1.f / 2,  1.f / 3,  1.f / 4,  1.f / 5,  1.f / 6,  1.f / 7,  1.f / 8,
+                                            1.f / 9, 1.f / 10, 1.f / 11, 1.f / 12, 1.f / 13, 1.f / 14, 1.f / 15, 1.f / 16};
+  Moments<Rows> chunk;
+  chunk.count = count;
+  for (Index step = 0; step < count; ++step, column += stride) {
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows; ++row) {
+      const Floats values = at(rows[row], column), delta = values - chunk.mean[row];
+      chunk.mean[row] = multiply_add(splat(kShares[step]), delta, chunk.mean[row]);
+      chunk.squares[row] = multiply_add(delta, values - chunk.mean[row], chunk.squares[row]);
+    }
+  }
+  return chunk;
+}
+
+// Chunks merge pairwise, like the digits of a binary counter. One of torch's loads of a half-precision row
+// is two of our vectors (`parts`), which it keeps apart within a chunk.
+template <int Rows>
+INLINE Moments<Rows> lane_moments(const float* const* rows, Index loads, int parts) {
+  constexpr int kMostDepth = 16;
+  const Index chunks = (loads + kChunk - 1) / kChunk;
+  int depth = 1;
+  while ((Index{1} << depth) < chunks) ++depth;
+
+  union Uninitialised {
+    Uninitialised() {}
+    Moments<Rows> at[kMostDepth];
+  } levels;
+  for (int level = 0; level < depth; ++level) levels.at[level] = {};
+  for (Index chunk = 0; chunk < chunks; ++chunk) {
+    const Index first = chunk * kChunk, count = loads - first < kChunk ? loads - first : kChunk;
+    for (int part = 0; part < parts; ++part) {
+      levels.at[0].absorb(chunk_moments<Rows>(rows, (first * parts + part) * kLanes, count, parts * kLanes));
+    }
+    for (int level = 1; level < depth && (chunk + 1) % (Index{1} << level) == 0; ++level) {
+      levels.at[level].absorb(levels.at[level - 1]);
+      levels.at[level - 1] = {};
+    }
+  }
+  for (int level = 1; level < depth; ++level) levels.at[0].absorb(levels.at[level]);
+  return levels.at[0];
+}
+
+template <int Rows>
+INLINE void row_moments(const float* const* rows, Index width, int parts, float* means, float* variances) {
+  const Index loads = width / (parts * kLanes);
+  const Moments<Rows> lanes = lane_moments<Rows>(rows, loads, parts);
+
+  Index count = 0;
+  float mean[Rows] = {}, squares[Rows] = {};
+  for (Index column = loads * parts * kLanes; column < width; ++column) {
+    ++count;
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows; ++row) {
+      const float delta = rows[row][column] - mean[row];
+      mean[row] += delta / static_cast<float>(count);
+      squares[row] = multiply_add(delta, rows[row][column] - mean[row], squares[row]);
+    }
+  }
+  for (int lane = 0; lane < kLanes; ++lane, count += lanes.count) {
+    const float share = static_cast<float>(lanes.count) / static_cast<float>(count + lanes.count);
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows; ++row) {
+      const float delta = lanes.mean[row][lane] - mean[row];
+      mean[row] = multiply_add(share, delta, mean[row]);
+      squares[row] += multiply_add(delta * delta * share, static_cast<float>(count), lanes.squares[row][lane]);
+    }
+  }
+  for (int row = 0; row < Rows; ++row) {
+    means[row] = mean[row];
+    variances[row] = squares[row] / static_cast<float>(width);
+  }
+}

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "job.h"
+
+// Whether this build can use more than one thread.
+bool has_threads();
+
+// How many threads the job can keep busy.
+Index useful_threads(const Job& job);
+
+// Runs all rows. Returns false if there was no memory for scratch.
+bool run_job(const Job& job, int threads);

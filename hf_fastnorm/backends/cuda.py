@@ -1,0 +1,63 @@
+"""The CUDA back end: csrc/cuda, compiled by NVRTC at first use."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+
+from . import cuda_source, nvrtc
+from .cuda_launch import Function
+from .cuda_order import Order, order_of
+from .cuda_shapes import Shape, shape_of
+from .errors import Declined
+from .isolation import isolated
+from .layout import Geometry
+from .variant import Launch, Variant
+
+NAME = "cuda"
+
+MOST_BLOCKS = 2**31 - 1
+
+
+def missing() -> str | None:
+    if torch.version.cuda is None or not torch.cuda.is_available():
+        return "torch sees no NVIDIA GPU"
+    return nvrtc.missing()
+
+
+def serves(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def build(variant: Variant, rows: int, device: torch.device) -> CudaKernel:
+    if variant.backward:
+        raise Declined("the GPU backward is in Triton")
+    order = order_of(variant, rows)
+    shape = shape_of(variant, order, rows)
+    if rows > MOST_BLOCKS * shape.rows_per_block:
+        raise Declined("there are more rows than one launch can take")
+    return _kernel(variant, order, shape, device)
+
+
+class CudaKernel:
+    def __init__(self, variant: Variant, order: Order, shape: Shape, device: torch.device) -> None:
+        self._variant, self._shape = variant, shape
+        with isolated(device):
+            major, minor = torch.cuda.get_device_capability(device)
+            binary = nvrtc.cubin(cuda_source.source(variant, order, shape), f"sm_{major}{minor}")
+            self._function = Function.load(binary, cuda_source.entry_point(variant), device.index)
+
+    def bind(self, geometry: Geometry, eps: float, scale: float) -> Launch:
+        variant, shape = self._variant, self._shape
+        factor = geometry.mean_factor(variant.measured_width) if variant.exact else 1 / variant.measured_width
+        return self._function.bind(
+            -(-geometry.rows // shape.rows_per_block),
+            (shape.threads, shape.rows_per_block),
+            geometry.pack(variant.slots, eps, scale, factor),
+            bytes(map(variant.slots.index, geometry.operands)),
+            geometry.alignment_masks() if variant.aligned else bytes(len(geometry.operands)),
+        )
+
+
+_kernel = cache(CudaKernel)

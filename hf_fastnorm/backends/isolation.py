@@ -1,0 +1,32 @@
+"""Keeps our own trial runs out of the caller's autograd graph, hooks, modes and CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from .errors import NotNow
+
+
+@contextmanager
+def isolated(device: torch.device, *, keep_autocast: bool = False) -> Iterator[None]:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise NotNow("first seen during CUDA graph capture: run the same shapes once before capturing")
+    autocasting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    try:
+        if autocasting and not keep_autocast:
+            torch.set_autocast_enabled(device.type, False)
+        with (
+            torch._C.DisableTorchFunction(),
+            torch.inference_mode(False),  # also brings autograd back inside a registered operator
+            torch.no_grad(),
+            # Gradient checkpointing counts the tensors that are saved under it.
+            torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            yield
+    finally:
+        if autocasting:
+            torch.set_autocast_enabled(device.type, True)

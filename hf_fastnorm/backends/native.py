@@ -1,0 +1,17 @@
+"""The optional compiled extension."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch  # noqa: F401  (loaded first, so that the extension finds torch's OpenMP runtime)
+
+extension: Any = None
+failure: str | None = None
+try:
+    extension = importlib.import_module("hf_fastnorm._native")
+except ModuleNotFoundError:
+    failure = "the compiled extension was not built: install a C++ compiler (GCC or Clang), then reinstall hf_fastnorm"
+except ImportError as error:
+    failure = f"the compiled extension does not load ({error}): reinstall hf_fastnorm"

@@ -1,0 +1,57 @@
+"""Compiles CUDA source with NVRTC, which needs neither a toolkit nor a GPU."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from . import kernel_cache
+from .cuda_source import headers
+from .errors import BackendFailure
+
+# With --fmad on, the compiler would fuse multiplies and adds that eager PyTorch rounds apart.
+FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+
+
+@cache
+def missing() -> str | None:
+    try:
+        _version()
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        return f"NVRTC does not load ({cause}): install cuda-bindings and nvidia-cuda-nvrtc for torch's CUDA version"
+    return None
+
+
+def _library() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _version() -> tuple[int, int]:
+    _, major, minor = _library().nvrtcVersion()
+    return major, minor
+
+
+def cubin(source: str, architecture: str) -> bytes:
+    key = repr((source, headers(), FLAGS, architecture, _version()))
+    return kernel_cache.cached(key, lambda: compile_source(source, architecture))
+
+
+def compile_source(source: str, architecture: str) -> bytes:
+    nvrtc = _library()
+    names, texts = ([part.encode() for part in parts] for parts in zip(*headers().items(), strict=True))
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"variant.cu", len(names), texts, names)
+    try:
+        flags = [flag.encode() for flag in (*FLAGS, f"--gpu-architecture={architecture}")]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise BackendFailure(f"NVRTC cannot compile for {architecture}: {log.decode().strip(chr(0)).strip()}")
+        binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, binary)
+        return bytes(binary)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

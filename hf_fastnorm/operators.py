@@ -1,0 +1,147 @@
+"""The way in for `ops` and `serving`: straight to a kernel in eager code, through registered operators when compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from . import autograd, direct
+from .backends.plan import Task
+from .direct import INPUTS, TARGETS, Request
+
+BACKWARD_INPUTS = ("x", "grad", "variance", "sum_grad", "weight")
+
+
+def compute(request: Request, results: tuple[str, ...], **operands: Tensor | None) -> Sequence[Tensor]:
+    """New tensors for the named results. Operands come in the order of INPUTS."""
+    names, tensors = _present(operands)
+    if not is_compiling():
+        return direct.site(request, names, results).allocating(tensors)
+
+    task = direct.task_of(request, names, results)
+    direct.check(task, request.same_dtype, tensors)
+    learns = autograd.needs_gradients(tensors)
+    if learns and not autograd.has_backward(task):
+        evaluated = task.evaluate(**dict(zip(names, tensors, strict=True)))
+        return [evaluated[name] for name in results]
+    wanted = autograd.saving_for_backward(task).results if learns else results
+    return torch.ops.hf_fastnorm.norm(*[operands.get(name) for name in INPUTS], " ".join(wanted), *request)[: len(results)]
+
+
+def write(request: Request, **operands: Tensor | None) -> None:
+    """Puts the results into the operands named in TARGETS, which come last and may be `x` and `residual` themselves."""
+    names, tensors = _present(operands)
+    if not is_compiling():
+        direct.site(request, names, ()).writing(tensors)
+        return
+
+    direct.check(direct.task_of(request, names, ()), request.same_dtype, tensors)
+    # An operator may not be handed one tensor both to read and to write, so an input says which target it is.
+    shared = [next((target for target in TARGETS if operands.get(target) is tensor), "-") for tensor in tensors[:2]]
+    inputs = dict(operands)
+    for name, target in zip(names, shared, strict=False):
+        if name in ("x", "residual") and target != "-":
+            inputs[name] = None
+    sharing = " ".join([f"{name}={target}" for name, target in zip(names, shared, strict=False) if inputs[name] is None])
+    with torch.no_grad():
+        torch.ops.hf_fastnorm.norm_into(*[inputs.get(name) for name in (*INPUTS, *TARGETS)], sharing, *request)
+
+
+def _present(operands: Mapping[str, Tensor | None]) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    present = {name: tensor for name, tensor in operands.items() if tensor is not None or name == "x"}
+    return tuple(present), tuple(present.values())
+
+
+_library = torch.library.Library("hf_fastnorm", "DEF")
+_OTHERS = "Tensor? residual, Tensor? weight, Tensor? bias, Tensor? row_scale"
+_REQUEST = "str recipe, float eps, float scale, int? measured_width, bool same_dtype, str numerics, str backend"
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+_library.define(f"norm(Tensor x, {_OTHERS}, str results, {_REQUEST}) -> Tensor[]", tags=_TAGS)
+_library.define(f"norm_into(Tensor? x, {_OTHERS}, Tensor(a!) output, Tensor(b!)? sum, str sharing, {_REQUEST}) -> ()", tags=_TAGS)
+_library.define(
+    f"rms_backward(Tensor x, Tensor grad, Tensor variance, Tensor? sum_grad, Tensor? weight, str results, {_REQUEST}) -> Tensor[]",
+    tags=_TAGS,
+)
+
+
+def _parse(slots: tuple[str, ...], arguments: Sequence[Any]) -> tuple[Request, tuple[str, ...], tuple[str, ...], tuple[Any, ...]]:
+    """The request, the words of the string before it, and the names and tensors of the operands that are present."""
+    names, tensors = _present(dict(zip(slots, arguments, strict=False)))
+    return Request(*arguments[len(slots) + 1 :]), tuple(arguments[len(slots)].split()), names, tensors
+
+
+def _norm(*arguments: Any) -> list[Tensor]:
+    request, results, names, tensors = _parse(INPUTS, arguments)
+    with torch.no_grad():
+        computed = direct.site(request, names, results).allocating(tensors)
+    # An operator's results may not be one another, as the reference's can.
+    return [result.clone() if index and result is computed[0] else result for index, result in enumerate(computed)]
+
+
+def _norm_fake(*arguments: Any) -> list[Tensor]:
+    request, results, names, tensors = _parse(INPUTS, arguments)
+    return _shaped_like_reference(direct.task_of(request, names, results), dict(zip(names, tensors, strict=True)))
+
+
+def _shaped_like_reference(task: Task, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    evaluated = task.evaluate(**inputs)
+    return [torch.empty_like(evaluated[name]) for name in task.results]
+
+
+def _norm_into(*arguments: Any) -> None:
+    operands = dict(zip((*INPUTS, *TARGETS), arguments, strict=False))
+    for pair in arguments[len(operands)].split():
+        name, target = pair.split("=")
+        operands[name] = operands[target]
+    names, tensors = _present(operands)
+    direct.site(Request(*arguments[len(operands) + 1 :]), names, ()).writing(tensors)
+
+
+def _backward_task(arguments: Sequence[Any]) -> tuple[Task, dict[str, Tensor]]:
+    request, results, names, tensors = _parse(BACKWARD_INPUTS, arguments)
+    return direct.task_of(request, (), results)._replace(inputs=names), dict(zip(names, tensors, strict=True))
+
+
+def _rms_backward(*arguments: Any) -> list[Tensor]:
+    task, inputs = _backward_task(arguments)
+    with torch.no_grad():
+        results = autograd.run_backward(task, inputs, direct.calls)
+    return [results[name] for name in task.results]
+
+
+def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.request, results, names, tensors = _parse(INPUTS, inputs)
+    ctx.task = direct.task_of(ctx.request, names, results)
+    ctx.mark_non_differentiable(*(tensor for name, tensor in zip(results, output, strict=True) if name not in TARGETS))
+    autograd.save(ctx, dict(zip(names, tensors, strict=True)), dict(zip(results, output, strict=True)))
+
+
+def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    task: Task = ctx.task
+    if not autograd.has_backward(task) or task.results != autograd.saving_for_backward(task).results:
+        raise RuntimeError("this graph was traced without gradients, so hf_fastnorm saved nothing for a backward pass")
+    incoming = dict(zip(task.results, grads, strict=True))
+    needed = {name for name, needs in zip(INPUTS, ctx.needs_input_grad, strict=False) if needs}
+    found = autograd.backward(ctx, task, needed, incoming["output"], incoming.get("sum"), partial(_run_registered, ctx.request))
+    if (measured := found.get("measured")) is not None:
+        found["x"] = measured + found["x"]
+    return *(found.get(name) if name in needed else None for name in INPUTS), None, *(None for _ in ctx.request)
+
+
+def _run_registered(request: Request, task: Task, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    results = torch.ops.hf_fastnorm.rms_backward(*map(inputs.get, BACKWARD_INPUTS), " ".join(task.results), *request)
+    return dict(zip(task.results, results, strict=True))
+
+
+_library.impl("norm", _norm, "CompositeExplicitAutograd")
+_library.impl("norm_into", _norm_into, "CompositeExplicitAutograd")
+_library.impl("rms_backward", _rms_backward, "CompositeExplicitAutograd")
+torch.library.register_fake("hf_fastnorm::norm", _norm_fake, lib=_library)
+torch.library.register_fake("hf_fastnorm::norm_into", lambda *arguments: None, lib=_library)
+torch.library.register_fake("hf_fastnorm::rms_backward", lambda *arguments: _shaped_like_reference(*_backward_task(arguments)), lib=_library)
+torch.library.register_autograd("hf_fastnorm::norm", _backward, setup_context=_setup_context, lib=_library)

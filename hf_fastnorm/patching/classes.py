@@ -1,0 +1,97 @@
+"""The subclasses that patched modules take on. They keep the original's name, which Transformers goes by."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+from torch.nn.modules import module as torch_module
+
+from .norm import ADDED, ADDED_KEEPING_SUM, NOT_FUSED, PLAIN, NormPatch
+from .rewrite import rewritten
+
+STATE = "_fastnorm"  # in a patched module's __dict__; without it the subclass behaves as the original
+_GLOBAL_HOOKS = (
+    torch_module._global_forward_hooks,
+    torch_module._global_forward_pre_hooks,
+    torch_module._global_backward_hooks,
+    torch_module._global_backward_pre_hooks,
+)
+_directly_callable: set[type] = set()
+
+
+@cache
+def norm_class(original: type[nn.Module]) -> type[nn.Module]:
+    @wraps(original.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and (patch := self.__dict__.get(STATE)) is not None:
+            results = patch.run(self, PLAIN, args) if len(args) == 1 and not kwargs else patch.call(self, args, kwargs)
+            if results is not None:
+                return results[0]
+        return original.forward(self, *args, **kwargs)
+
+    patched = _subclass(original, forward, "hf_fastnorm")
+    if original.__call__ is nn.Module.__call__ and original._call_impl is nn.Module._call_impl:
+        _directly_callable.add(patched)
+    return patched
+
+
+@cache
+def block_class(original: type[nn.Module], norms: frozenset[str]) -> type[nn.Module] | None:
+    """For a module whose `forward` adds a residual just before one of these norms. None if it does not."""
+    forward = rewritten(original.forward, norms, add_norm)
+    return forward and _subclass(original, forward, "hf_fastnorm: fused add")
+
+
+def add_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
+    """`norm(a + b)` and, if `keeps_sum`, `a + b`. Rewritten `forward`s call this."""
+    if not is_compiling() and type(norm) in _directly_callable:
+        state = norm.__dict__
+        patch: NormPatch | None = state.get(STATE)
+        if patch is None:
+            pass
+        elif (
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or "forward" in state
+            or norm._compiled_call_impl
+            or any(_GLOBAL_HOOKS)
+        ):
+            patch.calls[NOT_FUSED + "the norm has hooks or is offloaded"] += 1
+        elif results := patch.run(norm, ADDED_KEEPING_SUM if keeps_sum else ADDED, (a, b)):
+            return results if keeps_sum else (results[0], None)
+    total = a + b
+    return norm(total), total
+
+
+def original_class(cls: type[nn.Module]) -> type[nn.Module]:
+    """The class that `cls` was made from, if it is one of ours."""
+    return vars(cls).get("_fastnorm_original", cls)
+
+
+def _subclass(original: type[nn.Module], forward: Callable[..., Any], mark: str) -> type[nn.Module]:
+    def extra_repr(self: nn.Module) -> str:
+        return ", ".join(filter(None, [original.extra_repr(self), mark if STATE in vars(self) else ""]))
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        from .pickling import reduce_patched
+
+        return reduce_patched(self)
+
+    # `forward` must be there when the class is created: Transformers wraps it for gradient checkpointing then.
+    namespace = {
+        "forward": forward,
+        "extra_repr": extra_repr,
+        "__reduce_ex__": reduce,
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+        "_fastnorm_original": original,
+    }
+    return types.new_class(original.__name__, (original,), exec_body=lambda body: body.update(namespace))

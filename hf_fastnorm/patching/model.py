@@ -1,0 +1,159 @@
+"""Patches and unpatches whole models."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from ..backends import selection
+from .classes import block_class
+from .norm import NormPatch, Options, configuration_of
+from .recognise import Unrecognised, input_parameters, own_tensors
+from .swap import BlockPatch, Patch, has_foreign_forward, put_on, stock_class, take_off
+
+Model = TypeVar("Model", bound=nn.Module)
+
+NORM_NAME = re.compile(r"Norm(?![a-z])|[a-z]norm$|^Norm")  # only decides what the report mentions
+
+
+def patch_model(
+    model: Model,
+    *,
+    numerics: str = "exact",
+    fuse_residual: bool = True,
+    backend: str = "auto",
+    exclude: Iterable[str] = (),
+) -> Model:
+    """Moves the model's norms, and the residual adds before them, onto fused kernels. In place; returns it.
+
+    numerics: "exact" gives the bits of the unpatched model. "batch_invariant" sums in one fixed order instead.
+    backend: "auto", "cuda", "triton" or "cpu". A named back end that cannot run raises.
+    exclude: glob patterns of module names to leave alone, with all that is inside them.
+    """
+    require_module(model)
+    if not isinstance(fuse_residual, bool):
+        raise TypeError(f"fuse_residual must be True or False, not {fuse_residual!r}")
+    patterns = _patterns(exclude)
+    if os.environ.get("HF_FASTNORM_DISABLE", "0") not in ("", "0"):
+        return model
+    selection.check_options(numerics, backend)
+
+    # Decided in full before anything changes, so that an error leaves the model as it was.
+    excluded = _excluded(model, patterns)
+    patches = dict(_norm_patches(model, Options(numerics, backend), excluded))
+    if fuse_residual:
+        patches.update(_block_patches(model, patches, excluded))
+    unpatch_model(model)
+    for module, patch in patches.items():
+        put_on(module, patch)
+    return model
+
+
+def unpatch_model(model: Model) -> Model:
+    """Restores the model to what it was before `patch_model`. In place; returns it."""
+    require_module(model)
+    for module in model.modules():
+        take_off(module)
+    return model
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        hint = ": pass its `.model`" if isinstance(getattr(model, "model", None), nn.Module) else ""
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}{hint}")
+
+
+def _patterns(exclude: Iterable[str]) -> tuple[str, ...]:
+    patterns = (exclude,) if isinstance(exclude, str) or not isinstance(exclude, Iterable) else tuple(exclude)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"exclude must hold glob patterns of module names, not {exclude!r}")
+    return patterns
+
+
+def _excluded(model: nn.Module, patterns: tuple[str, ...]) -> dict[nn.Module, str]:
+    return {
+        inner: pattern
+        for pattern in patterns
+        for name, module in model.named_modules(remove_duplicate=False)
+        if fnmatchcase(name, pattern)
+        for inner in module.modules()
+    }
+
+
+def _norm_patches(model: nn.Module, options: Options, excluded: dict[nn.Module, str]) -> Iterator[tuple[nn.Module, Patch]]:
+    failures: dict[Hashable, Unrecognised] = {}
+    for module in model.modules():
+        original = stock_class(module)
+        named_norm = bool(NORM_NAME.search(original.__name__))
+        try:
+            _require_candidate(module, original)
+            # A model's many activations and projections are alike; one failed trace speaks for each kind.
+            likeness = _likeness(module, original)
+            if likeness in failures:
+                raise failures[likeness]
+            try:
+                configuration = configuration_of(module, original)
+            except Unrecognised as failure:
+                failures[likeness] = failure
+                raise
+        except Unrecognised as failure:
+            only_holds_norms = module._modules and not own_tensors(module)
+            if failure.normalises or (named_norm and not only_holds_norms):
+                yield module, f"{failure}; it runs unchanged"
+            continue
+
+        if module in excluded:
+            yield module, f"excluded by the pattern {excluded[module]!r}"
+        elif has_foreign_forward(module):
+            yield module, "something else has replaced its `forward`: undo that, then patch again"
+        else:
+            for tensor in own_tensors(module).values():
+                if not tensor.is_meta and "_hf_hook" not in vars(module):
+                    selection.check_device(options.backend, tensor.device)
+            yield module, NormPatch(original, options, configuration)
+
+
+def _require_candidate(module: nn.Module, original: type[nn.Module]) -> None:
+    """Spares the trace to modules that cannot be a norm."""
+    if isinstance(module, torch.jit.ScriptModule):
+        raise Unrecognised("it is TorchScript")
+    if module._modules:
+        raise Unrecognised("it has modules inside it")
+    if original.__module__.startswith("torch.") and not issubclass(original, nn.LayerNorm | nn.RMSNorm):
+        raise Unrecognised("it does not normalise along the last dimension")
+    if any(tensor.ndim > 2 for tensor in own_tensors(module).values()) or len(getattr(module, "normalized_shape", ()) if isinstance(module, nn.LayerNorm | nn.RMSNorm) else ()) > 1:
+        raise Unrecognised("it normalises over several dimensions")
+    required = [each for each in input_parameters(original.forward) if each.default is each.empty]
+    if len(required) > 2 or isinstance(module, nn.Linear | nn.Embedding):
+        raise Unrecognised("it takes other inputs than a norm does")
+
+
+def _likeness(module: nn.Module, original: type[nn.Module]) -> Hashable:
+    def summary(value: object) -> Hashable:
+        if isinstance(value, torch.Tensor):
+            return value.shape
+        return value if isinstance(value, int | float | str | None) else repr(value) if isinstance(value, tuple | list) else id(value)
+
+    state = {name: value for name, value in vars(module).items() if name not in _MODULE_BOOKKEEPING} | own_tensors(module)
+    return original, tuple((name, summary(value)) for name, value in state.items())
+
+
+_MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+
+
+def _block_patches(model: nn.Module, patches: dict[nn.Module, Patch], excluded: dict[nn.Module, str]) -> list[tuple[nn.Module, Patch]]:
+    found: list[tuple[nn.Module, Patch]] = []
+    for module in model.modules():
+        norms = frozenset(name for name, child in module._modules.items() if child is not None and isinstance(patches.get(child), NormPatch))
+        # Transformers looks whole models up by their class, so theirs stays.
+        if not norms or module in excluded or hasattr(module, "save_pretrained") or has_foreign_forward(module):
+            continue
+        if block_class(stock_class(module), norms) is not None:
+            found.append((module, BlockPatch(stock_class(module), norms)))
+    return found
