@@ -14,7 +14,7 @@ from . import reference
 from .backends.errors import Declined
 from .backends.isolation import isolated
 from .backends.plan import Stock, Task, make_plan
-from .backends.routing import FALLBACK, Route, Router, Routes
+from .backends.routing import Route, Router, Routes
 
 # Runs a backward task on the named tensors.
 RunBackward = Callable[[Task, dict[str, Tensor]], Mapping[str, Tensor]]
@@ -146,10 +146,8 @@ def _backward_call(
 
 
 def run_backward(task: Task, inputs: dict[str, Tensor], calls: Counter[str]) -> Mapping[str, Tensor]:
-    router = Router(Counter())
+    router = Router(calls, "plain PyTorch backward: ")
     results = router.run(tuple(inputs.values()), _backward_routes(task), partial(_choose_backward, task))
-    for label in router.calls:
-        calls[label.replace(FALLBACK, "plain PyTorch backward: ")] += 1
     return task.evaluate(**inputs) if results is None else dict(zip(task.results, results, strict=True))
 
 

@@ -85,12 +85,7 @@ def _norm(*arguments: Any) -> list[Tensor]:
 
 def _norm_fake(*arguments: Any) -> list[Tensor]:
     request, results, names, tensors = _parse(INPUTS, arguments)
-    return _shaped_like_reference(direct.task_of(request, names, results), dict(zip(names, tensors, strict=True)))
-
-
-def _shaped_like_reference(task: Task, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-    evaluated = task.evaluate(**inputs)
-    return [torch.empty_like(evaluated[name]) for name in task.results]
+    return direct.task_of(request, names, results).shaped_results(dict(zip(names, tensors, strict=True)))
 
 
 def _norm_into(*arguments: Any) -> None:
@@ -143,5 +138,5 @@ _library.impl("norm_into", _norm_into, "CompositeExplicitAutograd")
 _library.impl("rms_backward", _rms_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("hf_fastnorm::norm", _norm_fake, lib=_library)
 torch.library.register_fake("hf_fastnorm::norm_into", lambda *arguments: None, lib=_library)
-torch.library.register_fake("hf_fastnorm::rms_backward", lambda *arguments: _shaped_like_reference(*_backward_task(arguments)), lib=_library)
+torch.library.register_fake("hf_fastnorm::rms_backward", lambda *arguments: Task.shaped_results(*_backward_task(arguments)), lib=_library)
 torch.library.register_autograd("hf_fastnorm::norm", _backward, setup_context=_setup_context, lib=_library)

@@ -133,7 +133,7 @@ def operator_statistics(recipe: Recipe, x: Tensor, eps: float) -> dict[str, Tens
     # On the CPU the statistics come back in the weight's dtype.
     weight = torch.ones(x.shape[-1:], dtype=torch.float32, device=x.device) if x.device.type == "cpu" else None
     _, mean, rstd = torch.native_layer_norm(given, x.shape[-1:], weight, None, eps)
-    return {"mean": mean, "rstd": rstd}
+    return {"mean": mean.float(), "rstd": rstd.float()}
 
 
 def pow_slope(variance: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ class LayerNorm : Workspace {
     const float* values[Rows];
     float means[Rows], variances[Rows];
     for (int index = 0; index < Rows; ++index) values[index] = combine(Row(arguments, first + index), values_[index]);
-    row_moments<Rows>(values, width, half_precision_ ? 2 : 1, means, variances);
+    row_moments<Rows>(values, width, format_, means, variances);
     for (int index = 0; index < Rows; ++index) {
       normalise(Row(arguments, first + index), values[index], means[index], reciprocal_root(variances[index] + arguments.eps));
     }
@@ -29,7 +29,7 @@ class LayerNorm : Workspace {
     row.report(kMean, mean);
     row.report(kRstd, rstd);
     const float *weight = weight_.of(row), *bias = bias_.of(row);
-    if (half_precision_) {
+    if (format_ != Format::float32) {
       const Floats scale = splat(rstd), shift = splat(-rstd * mean);
       write(row, kOutput, [=](Index column) INLINED {
         return multiply_add(multiply_add(at(values, column), scale, shift), at(weight, column), at(bias, column));
@@ -42,7 +42,7 @@ class LayerNorm : Workspace {
   }
 
   // Torch has one kernel for float32 and another, with other arithmetic, for the half-precision formats.
-  const bool half_precision_ = options.sum != Format::float32 && !options.float32_moments;
+  const Format format_ = options.float32_moments ? Format::float32 : options.sum;
   Parameter weight_{*this, kWeight, 1.f, options.weight_offset != 0, options.formats[kWeight]};
   Parameter bias_{*this, kBias, 0.f};
   float* const values_[kBatch] = {take_row(), take_row(), take_row(), take_row()};

@@ -67,8 +67,11 @@ INLINE Moments<Rows> lane_moments(const float* const* rows, Index loads, int par
   return levels.at[0];
 }
 
+// `format` is the one in which torch's kernel gets the rows.
 template <int Rows>
-INLINE void row_moments(const float* const* rows, Index width, int parts, float* means, float* variances) {
+INLINE void row_moments(const float* const* rows, Index width, Format format, float* means, float* variances) {
+  const int parts = format == Format::float32 ? 1 : 2;
+  const bool tail_is_fused = format == Format::float16;  // as GCC happens to compile torch
   const Index loads = width / (parts * kLanes);
   const Moments<Rows> lanes = lane_moments<Rows>(rows, loads, parts);
 
@@ -80,7 +83,8 @@ INLINE void row_moments(const float* const* rows, Index width, int parts, float*
     for (int row = 0; row < Rows; ++row) {
       const float delta = rows[row][column] - mean[row];
       mean[row] += delta / static_cast<float>(count);
-      squares[row] = multiply_add(delta, rows[row][column] - mean[row], squares[row]);
+      const float left = rows[row][column] - mean[row];
+      squares[row] = tail_is_fused ? multiply_add(delta, left, squares[row]) : squares[row] + delta * left;
     }
   }
   for (int lane = 0; lane < kLanes; ++lane, count += lanes.count) {

@@ -39,6 +39,11 @@ class Task(NamedTuple):
             results.update(reference.operator_statistics(self.recipe, results["sum"], self.eps))
         return results
 
+    def shaped_results(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        """Empty tensors like the results, for fake inputs."""
+        evaluated = self.evaluate(**inputs)
+        return [torch.empty_like(evaluated[name]) for name in self.results]
+
 
 class Plan(NamedTuple):
     backend: str

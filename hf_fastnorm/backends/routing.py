@@ -18,13 +18,13 @@ from .errors import Declined, NotNow
 from .layout import VECTOR_BYTES
 from .plan import Plan
 
-FALLBACK = "original code: "  # starts the label of every route that runs no kernel
+FALLBACK = "original code: "
 MOST_ROUTES = 1024
 
 
 @dataclass(slots=True)
 class Route:
-    label: str
+    label: str  # the back end, or why there is none
     run: Callable[[Sequence[Tensor]], list[Tensor] | None] | None = None
     # For calls that need gradients: ties the results into the autograd graph.
     attach: Callable[[Sequence[Tensor], list[Tensor], Counter[str]], list[Tensor]] | None = None
@@ -51,10 +51,11 @@ class Router:
     Its methods give the results, or None if the caller must run the original code.
     """
 
-    __slots__ = ("_last", "calls")
+    __slots__ = ("_instead", "_last", "calls")
 
-    def __init__(self, calls: Counter[str]) -> None:
-        self._last = _NO_ROUTE
+    def __init__(self, calls: Counter[str], instead: str = FALLBACK) -> None:
+        """`instead` goes in front of the reason when no kernel runs."""
+        self._last, self._instead = _NO_ROUTE, instead
         self.calls = calls
 
     def repeat(self, tensors: tuple[Any, ...]) -> list[Tensor] | None:
@@ -71,8 +72,11 @@ class Router:
     def run(self, tensors: tuple[Any, ...], routes: Routes, choose: Choose) -> list[Tensor] | None:
         """Looks the call up in `routes`, which sites that `choose` alike may share."""
         route = self._last = _find(tensors, routes, choose)
+        if route.run is None:
+            self.calls[self._instead + route.label] += 1
+            return None
         self.calls[route.label] += 1
-        results = None if route.run is None else route.run(tensors)
+        results = route.run(tensors)
         return results if route.attach is None or results is None else route.attach(tensors, results, self.calls)
 
 
@@ -82,7 +86,7 @@ def _modes() -> tuple[int, ...]:
 
 def _find(tensors: tuple[Any, ...], routes: Routes, choose: Choose) -> Route:
     if reason := interception(tensors):
-        return Route(FALLBACK + reason)
+        return Route(reason)
     device_type = tensors[0].device.type
     modes, autocast = _modes(), autocast_dtype(device_type)
     key = (modes, autocast, *map(_signature, tensors))
@@ -91,9 +95,9 @@ def _find(tensors: tuple[Any, ...], routes: Routes, choose: Choose) -> Route:
     try:
         route = choose(tensors)
     except NotNow as refusal:
-        return Route(FALLBACK + str(refusal))
+        return Route(str(refusal))
     except Declined as refusal:
-        route = Route(FALLBACK + str(refusal))
+        route = Route(str(refusal))
     if route.run is not None and route.aligned:
         route.matches, route.modes = _matcher(tensors, device_type, autocast), modes
     if len(routes) >= MOST_ROUTES:

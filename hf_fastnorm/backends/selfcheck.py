@@ -82,6 +82,7 @@ def _seeded_batches(variant: Variant, rows: int, device: torch.device) -> Iterat
         elif name not in PARAMETERS:
             # Spread over several binades, or the squares of half-precision values would add up without rounding.
             values = (values * values.abs() + 0.25) * (1 if dtype.is_floating_point else 100)
+            values[::3, -8:] *= 16  # the last columns take a path of their own, which must weigh enough to show
         return values.to(dtype).to(device)
 
     drawn = ("x", "residual", "gate", "weight", "bias", "row_scale", "grad", "sum_grad")

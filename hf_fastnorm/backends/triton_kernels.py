@@ -105,20 +105,19 @@ def _fold_halves(values):
 
 
 @triton.jit
-def _terms(operands, digits, columns, live, STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr):
-    """What is summed: for (x, residual) the squares, for (x, grad, weight) the gradient of the rsqrt."""
-    if len(operands) == 2:
-        values = _added(operands[0], operands[1], digits, columns, live, STEP)
+def _terms(x, residual, grad, weight, digits, columns, live, STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr):
+    """What is summed: the squares or, given `grad`, the gradient of the rsqrt. STEP is the format on the way."""
+    values = _added(x, residual, digits, columns, live, STEP)
+    if grad is None:
         return values * values
     else:
-        grad = _load(operands[1], digits, columns, live)
-        unit_grad = _round(_weighted(grad, operands[2], digits, columns, live, WEIGHT_OFFSET), STEP)
-        return unit_grad * _load(operands[0], digits, columns, live)
+        incoming = _load(grad, digits, columns, live)
+        return values * _round(_weighted(incoming, weight, digits, columns, live, WEIGHT_OFFSET), STEP)
 
 
 @triton.jit
 def _row_sum(
-    operands, number, digits, STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, WIDTH: tl.constexpr,
+    x, residual, grad, weight, number, digits, STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, WIDTH: tl.constexpr,
     LANES: tl.constexpr, GROUPS: tl.constexpr, LANE_VECTOR: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
     ROWS: tl.constexpr = number.shape[0]
@@ -134,12 +133,12 @@ def _row_sum(
         head = (4 - misplaced) % 4
         tail = head + (WIDTH - head) // 4 * 4
         in_head = leads & (misplaced > 0) & (lane >= misplaced) & (lane < 4)
-        running += _terms(operands, digits, lane - misplaced, in_head, STEP, WEIGHT_OFFSET)
+        running += _terms(x, residual, grad, weight, digits, lane - misplaced, in_head, STEP, WEIGHT_OFFSET)
     for first in tl.range(0, WIDTH, ROUND, loop_unroll_factor=8):
         columns = head + first + chain
-        running += _terms(operands, digits, columns, columns < tail, STEP, WEIGHT_OFFSET)
+        running += _terms(x, residual, grad, weight, digits, columns, columns < tail, STEP, WEIGHT_OFFSET)
     if RAGGED:
-        running += _terms(operands, digits, tail + lane, leads & (tail + lane < WIDTH), STEP, WEIGHT_OFFSET)
+        running += _terms(x, residual, grad, weight, digits, tail + lane, leads & (tail + lane < WIDTH), STEP, WEIGHT_OFFSET)
 
     if LANE_VECTOR == 4:
         first_sum, second_sum, third_sum, fourth_sum = _quad_parts(running)
@@ -156,7 +155,7 @@ def rms_norm(
     SUM: tl.constexpr, UNIT: tl.constexpr, WEIGHT_OFFSET: tl.constexpr,
 ):  # fmt: skip
     number, digits, exists = _assign_rows(row_count, size0, size1, size2, ROWS, LEVELS)
-    squares = _row_sum((x, residual), number, digits, SUM, False, WIDTH, LANES, GROUPS, LANE_VECTOR, EXACT)
+    squares = _row_sum(x, residual, None, None, number, digits, SUM, False, WIDTH, LANES, GROUPS, LANE_VECTOR, EXACT)
     spread = squares * mean_factor + eps
     _report(variance, digits, spread, exists)
     rstd = _rsqrt(spread)
@@ -182,7 +181,7 @@ def rms_backward(
     """Follows `rms_backward` in reference.py."""
     number, digits, exists = _assign_rows(row_count, size0, size1, size2, ROWS, LEVELS)
     rstd = _rsqrt(tl.load(_row_start(variance, digits)))
-    rstd_grad = _row_sum((x, grad, weight), number, digits, UNIT, WEIGHT_OFFSET, WIDTH, LANES, GROUPS, LANE_VECTOR, EXACT)
+    rstd_grad = _row_sum(x, None, grad, weight, number, digits, UNIT, WEIGHT_OFFSET, WIDTH, LANES, GROUPS, LANE_VECTOR, EXACT)
     if slope is None:
         spread_grad = -0.5 * rstd_grad * (rstd * rstd * rstd)
     else:

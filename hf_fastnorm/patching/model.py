@@ -19,7 +19,7 @@ from .swap import BlockPatch, Patch, has_foreign_forward, put_on, stock_class, t
 
 Model = TypeVar("Model", bound=nn.Module)
 
-NORM_NAME = re.compile(r"Norm(?![a-z])|[a-z]norm$|^Norm")  # only decides what the report mentions
+NORM_NAME = re.compile(r"Norm(?![a-z])|[a-z]norm$")  # only decides what the report mentions
 
 
 def patch_model(
@@ -125,7 +125,7 @@ def _require_candidate(module: nn.Module, original: type[nn.Module]) -> None:
         raise Unrecognised("it is TorchScript")
     if module._modules:
         raise Unrecognised("it has modules inside it")
-    if original.__module__.startswith("torch.") and not issubclass(original, nn.LayerNorm | nn.RMSNorm):
+    if getattr(original.forward, "__module__", "").startswith("torch.") and not issubclass(original, nn.LayerNorm | nn.RMSNorm):
         raise Unrecognised("it does not normalise along the last dimension")
     if any(tensor.ndim > 2 for tensor in own_tensors(module).values()) or len(getattr(module, "normalized_shape", ()) if isinstance(module, nn.LayerNorm | nn.RMSNorm) else ()) > 1:
         raise Unrecognised("it normalises over several dimensions")

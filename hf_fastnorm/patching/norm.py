@@ -81,7 +81,7 @@ class NormPatch:
     def __init__(self, original: type[nn.Module], options: Options, configuration: Configuration | None = None) -> None:
         self.original, self.options, self.configuration = original, options, configuration
         self.calls: Counter[str] = Counter()
-        self.routers = [Router(self.calls) for _ in FORMS]
+        self.routers = self._fresh_routers()
         self._input_parameters = input_parameters(original.forward)
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
@@ -111,28 +111,27 @@ class NormPatch:
             tensors, configuration.routes[self.options, form], partial(self._choose, module, configuration, form)
         )
 
+    def _fresh_routers(self) -> list[Router]:
+        # After a fused call is declined, the add runs by itself and the norm is called as usual.
+        return [Router(self.calls, NOT_FUSED if "residual" in form.inputs else FALLBACK) for form in FORMS]
+
     def _reconfigure(self, module: nn.Module) -> Configuration | None:
         try:
             configuration = configuration_of(module, self.original)
         except Declined as reason:
             self.calls[FALLBACK + str(reason)] += 1
             return None
-        self.routers, self.configuration = [Router(self.calls) for _ in FORMS], configuration
+        self.routers, self.configuration = self._fresh_routers(), configuration
         return configuration
 
     def _choose(self, module: nn.Module, configuration: Configuration, form: int, tensors: Sequence[Tensor]) -> Route:
         names = (*FORMS[form].inputs, *("weight", "bias")[: len(configuration.match.parameters)])
         operands = dict(zip(names, tensors, strict=True))
-        try:
-            if "residual" in operands and operands["x"].shape != operands["residual"].shape:
-                raise Declined("its operands broadcast")
-            match = self._confirm(module, configuration, operands)
-            task = Task(match.recipe, match.eps, names, FORMS[form].results, backend=self.options.backend, exact=self.options.numerics == "exact")
-            route = choose_route(task, tensors, partial(self._stock, module))
-        except Declined as reason:
-            if "residual" not in operands or isinstance(reason, NotNow):
-                raise
-            return Route(NOT_FUSED + str(reason))
+        if "residual" in operands and operands["x"].shape != operands["residual"].shape:
+            raise Declined("its operands broadcast")
+        match, (numerics, backend) = self._confirm(module, configuration, operands), self.options
+        task = Task(match.recipe, match.eps, names, FORMS[form].results, backend=backend, exact=numerics == "exact")
+        route = choose_route(task, tensors, partial(self._stock, module))
         if "residual" in operands:
             route.label += " with add"
         return route

@@ -1,0 +1,148 @@
+"""Patched models and the direct operations inside torch.compile and torch.export."""
+
+import copy
+
+import pytest
+import torch
+from support import all_calls, assert_same, randn, served_by, small_model, tokens, with_patched_copy
+from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
+
+from hf_fastnorm import ops, patch_model, serving
+from hf_fastnorm.direct import Request
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def operations(graph):
+    return [str(node.target) for node in graph.nodes if node.op in ("call_function", "call_method")]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "bert"])
+def test_a_patched_model_gives_the_stock_graphs(model_type, dynamic, no_grad):
+    recorded = []
+    for model in with_patched_copy(small_model(model_type)):
+        torch._dynamo.reset()
+        backend = EagerAndRecordGraphs()
+        compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+        for length in (9, 7, 5, 9):
+            expected = model(tokens(length=length))[0]  # eager calls in between must not cause recompilation
+            assert_same(compiled(tokens(length=length))[0], expected)
+        recorded.append([operations(graph.graph) for graph in backend.graphs])
+    assert recorded[0] == recorded[1]
+
+
+def test_inductor_gives_the_same_results_patched_before_or_after(device):
+    stock, patched = with_patched_copy(small_model("llama", torch.bfloat16, device, num_hidden_layers=1))
+    late = patch_model(torch.compile(copy.deepcopy(stock), fullgraph=True))
+    with torch.no_grad():
+        expected = torch.compile(stock, fullgraph=True)(tokens(device)).logits
+        assert_same(torch.compile(patched, fullgraph=True)(tokens(device)).logits, expected)
+        assert_same(late(tokens(device)).logits, expected)
+    assert not all_calls(patched)
+
+
+def test_compiled_training_with_gradient_checkpointing():
+    found = []
+    for model in with_patched_copy(small_model("llama").train()):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        torch.compile(model, backend="aot_eager")(tokens(), labels=tokens()).loss.backward()
+        found.append([parameter.grad for parameter in model.parameters()])
+    assert_same(*found)
+
+
+def test_static_cache_generation(device, no_grad):
+    results, compilations = [], []
+    for model in with_patched_copy(small_model("llama", device=device)):
+        torch._dynamo.reset()
+        counter = CompileCounter()
+        model.forward = torch.compile(model.forward, backend=counter, fullgraph=True)
+        options = {"min_new_tokens": 6, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+        results.append(model.generate(tokens(device), cache_implementation="static", disable_compile=True, **options).logits)
+        compilations.append((counter.frame_count, counter.op_count))
+    assert_same(*results)
+    assert compilations[0] == compilations[1]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict, no_grad):
+    stock, patched = with_patched_copy(small_model("llama", use_cache=False))
+    programs = [torch.export.export(model, (tokens(),), strict=strict) for model in (stock, patched)]
+    assert operations(programs[0].graph) == operations(programs[1].graph)
+    assert_same(programs[1].module()(tokens()).logits, stock(tokens()).logits)
+
+
+def every_form(modules, x, residual, weight, codes, scale):
+    results = [
+        ops.rms_norm(x, weight, rounding="gemma"),
+        *ops.add_rms_norm(x, residual, weight),
+        ops.layer_norm(x, weight, weight),
+        *ops.add_layer_norm(x, residual, weight, weight),
+        *ops.rms_norm_quant(x, weight),
+        *ops.add_rms_norm_quant(x, residual, weight, dtype=torch.float8_e4m3fn, scale=0.1),
+        serving.rms_norm(x, weight),
+        modules["quant"](x),
+        modules["dequant_add"](codes, residual, scale),
+        modules["add"](x, residual),
+    ]
+    modules["rms"](x, residual, 0.5)
+    modules["gemma"](x, residual)
+    serving.residual_rms_norm(x, weight, 1e-5, 1.5, residual, weight)
+    results.append(serving.rms_norm(x, weight, output=torch.empty_like(x)))
+    return [*results, modules["add_quant"](x, residual)[0], modules["dequant"](codes, residual, scale)[0]]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_every_direct_form_compiles(device, dynamic, no_grad):
+    modules = torch.nn.ModuleDict(
+        {
+            "rms": serving.RMSNorm(64, var_hidden_size=32),
+            "gemma": serving.GemmaRMSNorm(64),
+            "quant": serving.RMSNormQuant(64),
+            "add_quant": serving.AddResidualRMSNormQuant(64),
+            "dequant": serving.DequantAddResidualRMSNormQuant(64, 0.01),
+            "dequant_add": serving.DequantAddResidual(0.01),
+            "add": serving.AddResidual(),
+        }
+    ).to(device)
+    compiled = torch.compile(every_form, fullgraph=True, dynamic=dynamic)
+    for rows in (5, 7):
+        x, residual, weight = (randn(*shape, dtype=torch.bfloat16, device=device) for shape in ((rows, 64), (rows, 64), (64,)))
+        inputs = x, residual, weight, (randn(rows, 64, device=device) * 100).int(), torch.rand(rows, device=device)
+        copies = copy.deepcopy(inputs)
+        expected = every_form(modules, *copies)
+        with served_by(device, count=16):
+            assert_same(compiled(modules, *inputs), expected)
+        assert_same(inputs, copies)
+
+
+@pytest.mark.parametrize("function", [ops.add_rms_norm, ops.add_layer_norm, lambda x, _, weight: [ops.rms_norm(x, weight)]])
+def test_gradients_through_compiled_operations(device, function):
+    leaves = [randn(*shape, dtype=torch.bfloat16, device=device).requires_grad_() for shape in ((5, 64), (5, 64), (64,))]
+    seeds = [torch.randn_like(output) for output in function(*leaves)]
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    actual, expected = (torch.autograd.grad(each(*leaves), leaves, seeds, materialize_grads=True) for each in (compiled, function))
+    assert_same(actual, expected)
+
+
+def test_opcheck(device):
+    from hf_fastnorm.compile.replace import RMS_NORM
+
+    def tensor(*shape, learns=False):
+        return randn(*shape, device=device).requires_grad_(learns)
+
+    x, weight, transposed = tensor(5, 64, learns=True), tensor(64, learns=True), tensor(3, 5, 64).transpose(0, 1)
+    operators = torch.ops.hf_fastnorm
+    for operator, arguments in [
+        (operators.norm, (x, None, weight, None, None, "output variance", *Request("llama", 1e-6))),
+        (operators.norm, (x, tensor(5, 64, learns=True), weight, None, None, "output sum variance", *Request("gemma", 1e-6))),
+        (operators.norm, (x, tensor(5, 64), weight, tensor(64, learns=True), None, "output sum mean rstd", *Request("layer", 1e-5))),
+        (operators.norm, (transposed, None, tensor(64), None, None, "output found_scale", *Request("int8_finding_scale", 1e-6))),
+        (operators.norm_into, (None, None, tensor(64), None, None, tensor(5, 64), tensor(5, 64), "x=output residual=sum", *Request("gemma", 1e-6))),
+        (operators.rms_backward, (tensor(5, 64), tensor(5, 64), tensor(5, 1).abs(), None, tensor(64), "input_grad products", *Request("llama", 1e-6))),
+        (RMS_NORM, (transposed, transposed * 2, tensor(64), "llama", 1e-6, None, True)),
+    ]:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
