@@ -20,6 +20,18 @@ enum Slot {
   kSlots
 };
 
+// BACKWARD_SLOTS. It shares kInput, kWeight and kVariance.
+enum BackwardSlot {
+  kGrad = 1,
+  kSumGrad,
+  kPartialSums = 4,
+  kSlope,
+  kInputGrad,
+  kMeasuredGrad,
+  kProducts = 9,
+  kVarianceGrad
+};
+
 constexpr int kMostLevels = 4;
 
 struct Arguments {
@@ -35,11 +47,12 @@ struct Arguments {
   Index column_strides[kSlots];
 };
 
-// Finds one row in each operand.
+// Finds one row in each operand. With `dense`, a constant, every tensor is contiguous and no stride is read.
 class Row {
  public:
-  Row(const Arguments& arguments, Index number) : arguments_(arguments), digits_{number} {
-    if (arguments.levels == 1) return;
+  Row(const Arguments& arguments, Index number, bool dense = false)
+      : arguments_(arguments), dense_(dense), digits_{number} {
+    if (dense || arguments.levels == 1) return;
     for (int level = 0; level + 1 < kMostLevels; ++level) {
       digits_[level + 1] = digits_[level] / arguments.level_sizes[level];
       digits_[level] -= digits_[level + 1] * arguments.level_sizes[level];
@@ -50,15 +63,16 @@ class Row {
 
   Index column_stride(int slot) const { return arguments_.column_strides[slot]; }
 
-  char* start(int slot) const {
+  char* start(int slot, Index dense_stride = 0) const {
+    if (dense_) return arguments_.data[slot] + digits_[0] * dense_stride;
     char* start = arguments_.data[slot] + digits_[0] * arguments_.row_strides[0][slot];
     if (arguments_.levels == 1) return start;
     for (int level = 1; level < kMostLevels; ++level) start += digits_[level] * arguments_.row_strides[level][slot];
     return start;
   }
 
-  // For operands that hold one float a row.
-  float& scalar(int slot) const { return *reinterpret_cast<float*>(start(slot)); }
+  // For operands that hold one float a row, or one for all rows.
+  float& scalar(int slot) const { return *reinterpret_cast<float*>(start(slot, arguments_.row_strides[0][slot])); }
 
   void report(int slot, float value) const {
     if (has(slot)) scalar(slot) = value;
@@ -66,5 +80,6 @@ class Row {
 
  private:
   const Arguments& arguments_;
+  const bool dense_;
   Index digits_[kMostLevels];
 };

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import reference
+from .backends.backward_plan import make_backward_plan
 from .backends.errors import Declined
 from .backends.isolation import isolated
 from .backends.plan import Stock, Task, make_plan
@@ -128,7 +129,7 @@ def _rms_backward(
         saved["variance"] = reference.evaluate(task.recipe, task.eps, x=saved["x"])["variance"]
     backward_task, inputs = _backward_call(task, saved, "weight" in needed, grad, sum_grad)
     results = backward_task.evaluate(**inputs) if torch.is_grad_enabled() else run(backward_task, inputs)
-    weight_grad = results["products"].sum_to_size(saved["weight"].shape) if "weight" in needed else None
+    weight_grad = results["weight_grad"] if "weight" in needed else None
     return {"x": results["input_grad"], "measured": results.get("measured_grad"), "weight": weight_grad}
 
 
@@ -141,7 +142,7 @@ def _backward_call(
     if task.recipe.root == "pow":
         inputs["slope"] = reference.pow_slope(saved["variance"])
     apart = _returns_apart(task, saved["x"].dtype)
-    results = ("input_grad", *(("measured_grad",) if apart else ()), *(("products",) if weight_learns else ()))
+    results = ("input_grad", *(("measured_grad",) if apart else ()), *(("weight_grad",) if weight_learns else ()))
     return task._replace(inputs=tuple(inputs), results=results), inputs
 
 
@@ -157,7 +158,7 @@ def _backward_routes(task: Task) -> Routes:
 
 
 def _choose_backward(task: Task, tensors: Sequence[Tensor]) -> Route:
-    route = Route.of(make_plan(task, tensors))
+    route = Route.of(make_backward_plan(task, tensors))
     route.label += " backward"
     return route
 
@@ -175,4 +176,4 @@ def _require_backward_kernel(task: Task, inputs: Mapping[str, Tensor]) -> None:
         grad = rows if steps.output == steps.sum else x.new_empty(x.shape, dtype=steps.output)
         learns = weight is not None and weight.requires_grad
         backward_task, examples = _backward_call(task, saved, learns, grad, rows if "sum" in task.results else None)
-        make_plan(backward_task, list(examples.values()))
+        make_backward_plan(backward_task, list(examples.values()))

@@ -154,7 +154,7 @@ def rms_backward(
 ) -> dict[str, Tensor]:
     """Autograd's steps for a plain RMSNorm of x. `sum_grad` is what x has received from its other uses.
 
-    Returns "input_grad", and the "products" whose sum over rows is the weight's gradient. With `apart`, the
+    Returns "input_grad", and "weight_grad" with the "products" that it is the sum of. With `apart`, the
     gradient that comes through the variance is left out of "input_grad" and returned as "measured_grad".
     """
     unit_dtype = recipe.precisions(x.dtype, None, _dtype(weight)).unit
@@ -169,6 +169,8 @@ def rms_backward(
     measured = variance_grad.expand(x.shape) / x.shape[-1] * (2.0 * wide)
 
     results = {"variance_grad": variance_grad, "products": grad * (wide * rstd).to(unit_dtype)}
+    if weight is not None:
+        results["weight_grad"] = results["products"].sum_to_size(weight.shape).to(weight.dtype)
     if apart:
         return {**results, "input_grad": scaled.to(x.dtype), "measured_grad": measured.to(x.dtype)}
     if sum_grad is None:

@@ -48,7 +48,7 @@ def with_patched_copy(model, **options):
 
 
 def tokens(device="cpu", batch=2, length=9):
-    return torch.randint(3, 30, (batch, length), generator=torch.Generator().manual_seed(length)).to(device)
+    return torch.randint(3, 30, (batch, length), generator=torch.Generator().manual_seed(length), device="cpu").to(device)
 
 
 def norm_calls(model):

@@ -142,7 +142,7 @@ def test_opcheck(device):
         (operators.norm, (x, tensor(5, 64), weight, tensor(64, learns=True), None, "output sum mean rstd", *Request("layer", 1e-5))),
         (operators.norm, (transposed, None, tensor(64), None, None, "output found_scale", *Request("int8_finding_scale", 1e-6))),
         (operators.norm_into, (None, None, tensor(64), None, None, tensor(5, 64), tensor(5, 64), "x=output residual=sum", *Request("gemma", 1e-6))),
-        (operators.rms_backward, (tensor(5, 64), tensor(5, 64), tensor(5, 1).abs(), None, tensor(64), "input_grad products", *Request("llama", 1e-6))),
+        (operators.rms_backward, (tensor(5, 64), tensor(5, 64), tensor(5, 1).abs(), None, tensor(64), "input_grad weight_grad", *Request("llama", 1e-6))),
         (RMS_NORM, (transposed, transposed * 2, tensor(64), "llama", 1e-6, None, True)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

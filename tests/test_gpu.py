@@ -153,10 +153,10 @@ def test_offsets_past_32_bits(form, width):
             assert_same(ends(ops.add_layer_norm(x, x, weight, weight, backend=backend)[0]), eager_layer_norm(total, weight, weight))
 
     with torch.enable_grad():
-        leaf, small, before = x.detach().requires_grad_(), ends(x).requires_grad_(), direct.calls["triton backward"]
+        leaf, small, before = x.detach().requires_grad_(), ends(x).requires_grad_(), direct.calls["cuda backward"]
         (grad,) = torch.autograd.grad(ops.rms_norm(leaf, weight), leaf, x)
         assert_same(ends(grad), torch.autograd.grad(eager_rms_norm(small, weight), small, ends(x))[0])
-        assert direct.calls["triton backward"] == before + 1
+        assert direct.calls["cuda backward"] == before + 1
         del grad
 
     with served_by("cuda", count=2):

@@ -18,8 +18,6 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_fastnorm import direct, ops
 
-BACKWARD = {"cpu": "cpu backward", "cuda": "triton backward"}
-
 
 def gradients(function, leaves, seeds):
     """Gradients of `function(*leaves)`, whose outputs with a seed of None stay unused."""
@@ -53,17 +51,17 @@ def check_plain(x, weight, rounding="llama", grad=None, label=None):
         lambda x, w: (eager_rms_norm(x, w, rounding=rounding), x * 3),
         (x, weight),
         (torch.randn_like(output) if grad is None else grad, torch.randn_like(x)),
-        label or BACKWARD[x.device.type],
+        label or f"{x.device.type} backward",
     )
 
 
-def check_added(x, residual, weight, rounding="llama", uses=(True, True)):
+def check_added(x, residual, weight, rounding="llama", uses=(True, True), label=None):
     def eager(x, residual, weight):
         total = x + residual
         return eager_rms_norm(total, weight, rounding=rounding), total
 
     seeds = [torch.randn_like(output) if used else None for output, used in zip(eager(x, residual, weight), uses, strict=True)]
-    label = BACKWARD[x.device.type] if uses[0] else x.device.type
+    label = label or (f"{x.device.type} backward" if uses[0] else x.device.type)
     check(lambda *leaves: ops.add_rms_norm(*leaves, rounding=rounding), eager, (x, residual, weight), seeds, label)
 
 
@@ -81,6 +79,18 @@ def test_shapes(device, shape):
     x, residual, weight = (learning(*each, device=device) for each in (shape, shape, shape[-1:]))
     check_plain(x, weight)
     check_added(x, residual, weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1021, 128), (70001, 128), (3, 1000, 576), (5000, 1024), (16384, 4096), (2050, 8192)], ids=str)
+@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, "llama"), (torch.bfloat16, "llama"), (torch.bfloat16, "gemma")])
+def test_weight_gradients_of_many_rows(shape, dtype, rounding):
+    x, weight = learning(*shape, dtype=dtype, device="cuda"), learning(shape[-1], dtype=dtype, device="cuda")
+    check_plain(x, weight, rounding, label="cuda summing backward")
+    check_added(x, x.flip(0), weight, rounding, label="cuda")
+    if x.ndim == 3:
+        check_plain(x.transpose(0, 1), weight, rounding, label="cuda summing backward")
+        check_plain(x, weight, rounding, x.detach().transpose(0, 1).contiguous().transpose(0, 1), "cuda summing backward")
 
 
 @pytest.mark.parametrize("uses", [(True, False), (False, True), (True, True)], ids=["output", "sum", "both"])
@@ -157,7 +167,7 @@ def test_a_weight_unfrozen_after_patching(device):
         assert model.weight.grad is None
         model.requires_grad_()(x).square().sum().backward()
     assert_same(patched.weight.grad, stock.weight.grad)
-    assert all_calls(patched) == {device: 2, BACKWARD[device]: 2}
+    assert all_calls(patched) == {device: 2, f"{device} backward": 2}
 
 
 def test_torch_func_and_forward_mode_run_the_original_code():

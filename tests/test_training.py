@@ -51,7 +51,7 @@ def test_twenty_steps(model_type, precision, device):
     dropout = {"hidden_dropout_prob": 0.1} if model_type == "bert" else {"attention_dropout": 0.1}
     calls = assert_same_run(small_model(model_type, dtype, device, **dropout), device, autocast=autocast)
     if model_type != "bert":  # LayerNorm has torch's own backward
-        assert calls["cpu backward" if device == "cpu" else "triton backward"] * 2 == calls.total()
+        assert calls[f"{device} backward"] * 2 == calls.total()
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -7,17 +7,6 @@
 // In the order of FORMATS in backends/cpu.py.
 enum class Format { absent, float32, float16, bfloat16, int32, int8, float8_e4m3fn };
 
-// In the order of BACKWARD_SLOTS in backends/variant.py. The gaps are kInput, kWeight and kVariance.
-enum BackwardSlot {
-  kGrad = 1,
-  kSumGrad,
-  kSlope = 4,
-  kInputGrad = 6,
-  kMeasuredGrad,
-  kProducts = 9,
-  kVarianceGrad
-};
-
 // What the CUDA kernels get at compile time. backends/cpu.py packs it, as 32-bit integers.
 struct Options {
   int avx2;

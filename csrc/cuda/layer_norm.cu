@@ -32,9 +32,9 @@ Floats affine(Floats unit, const Parameters& parameters) {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks) fastnorm_layer(const Arguments arguments) {
-  const Assignment assigned(arguments);
-  const Row row(arguments, assigned.number);
+extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks) layer_norm(const Arguments arguments) {
+  const Assignment assigned(arguments, first_row_of_block());
+  const Row row(arguments, assigned.number, kDense);
   const Span<Input> x(row, kInput);
   const Span<Residual> residual(row, kResidual);
   const Span<Weight> weight(row, kWeight);
@@ -55,16 +55,16 @@ extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBloc
     for_each_vector([&](int step, int column) { sum.store(column, held(step, column)); });
   }
 
-  const auto values = [&](int step, int column) { return held(step, column).afresh().floats(); };
+  const auto values = [&](int step, int column) { return held(step, column).floats(); };
   const Statistics statistics = row_statistics(values);
   const float rstd = rsqrtf(statistics.variance + arguments.eps);
   if (!assigned.stores) return;
 
-  const auto results = tile<kResident>([&](int step, int column) {
-    const Floats unit = (values(step, column) - statistics.mean) * rstd;
+  const auto result = [&](int step, int column) {
+    const Floats unit = (held(step, column).floats_after(rstd) - statistics.mean) * rstd;
     return Packed<Output>(affine(unit, parameters(step, column)));
-  });
-  for_each_vector([&](int step, int column) { output.store(column, results(step, column)); });
+  };
+  for_each_result(result, [&](int, int column, Packed<Output> vector) { output.store(column, vector); });
   if (assigned.reports()) {
     row.report(kMean, statistics.mean);
     row.report(kRstd, rstd);

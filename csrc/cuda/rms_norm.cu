@@ -59,9 +59,9 @@ Packed<Held> hold(const Packed<Format>& x, Floats value) {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks) fastnorm_rms(const Arguments arguments) {
-  const Assignment assigned(arguments);
-  const Row row(arguments, assigned.number);
+extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks) rms_norm(const Arguments arguments) {
+  const Assignment assigned(arguments, first_row_of_block());
+  const Row row(arguments, assigned.number, kDense);
   const Span<Input> x(row, kInput);
   const Span<Residual> residual(row, kResidual);
   const Span<Gate> gate(row, kGate);
@@ -92,17 +92,14 @@ extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBloc
   if constexpr (kResident) for_each_vector(store_sum);
 
   float mean = 0.f, rstd = 1.f;
-  const auto centred = [&](int step, int column) {
-    const Floats value = held(step, column).afresh().floats();
-    return kKind == Kind::centered ? value - mean : value;
-  };
+  const auto centred = [&](Floats value) { return kKind == Kind::centered ? value - mean : value; };
   if constexpr (kKind == Kind::centered) {
     const auto values = [&](int step, int column) { return held(step, column).floats(); };
     mean = row_sum(values, assigned.number) * arguments.mean_factor;
   }
   if constexpr (kKind != Kind::none) {
     const auto squares = [&](int step, int column) {
-      const Floats value = centred(step, column);
+      const Floats value = centred(held(step, column).floats());
       return value * value;
     };
     const float variance = row_sum(squares, assigned.number) * arguments.mean_factor + arguments.eps;
@@ -111,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBloc
   }
 
   const auto weighted = tile<kResident && kFindsScale>([&](int step, int column) {
-    Floats value = round_to<Unit>(centred(step, column) * rstd);
+    Floats value = round_to<Unit>(centred(held(step, column).floats_after(rstd)) * rstd);
     if constexpr (kPresent<Weight>) {
       const Floats factor = weights(step, column).floats();
       value = value * (kWeightOffset ? factor + 1.f : factor);
@@ -119,18 +116,22 @@ extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBloc
     if constexpr (kGating == Gating::after) value = round_to<Product>(value) * activate(gates(step, column).floats());
     return value;
   });
-  const float divisor = output_scale<Output>(row, assigned, weighted);
-  // Finished before the first store, which for all the compiler knows could change the weights.
-  const auto results = tile<kResident>([&](int step, int column) {
-    const Floats value = weighted(step, column);
-    return Packed<Output>(kFindsScale || kDividesOutput ? value / divisor : value);
-  });
-
+  const Divisor divisor(output_scale<Output>(row, assigned, weighted));
   if (!assigned.stores) return;
-  for_each_vector([&](int step, int column) {
-    const Packed<Output> result = results(step, column);
-    if constexpr (!kResident) store_sum(step, column);
-    if (kPost && stores_sum) Span<Output>(row, kSum).store(column, result);
-    output.store(column, result);
-  });
+
+  const auto finish = [&](auto divide) {
+    const auto result = [&](int step, int column) { return Packed<Output>(divide(weighted(step, column))); };
+    for_each_result(result, [&](int step, int column, Packed<Output> vector) {
+      if constexpr (!kResident) store_sum(step, column);
+      if (kPost && stores_sum) Span<Output>(row, kSum).store(column, vector);
+      output.store(column, vector);
+    });
+  };
+  if constexpr (!kFindsScale && !kDividesOutput) {
+    finish([](Floats values) { return values; });
+  } else if (divisor.is_moderate()) {
+    finish([&](Floats values) { return divisor.divide_quickly(values); });
+  } else {
+    finish([&](Floats values) { return divisor.divide(values); });
+  }
 }

@@ -6,6 +6,8 @@
 
 #include "fold.cuh"
 
+constexpr bool kStaged = kStepWidth > kRoundWidth;
+
 inline Total lane_total(const float* running) {
   float total = running[0];
 #pragma unroll
@@ -25,7 +27,6 @@ float sum_in_place(Terms terms) {
 
 // Not a template, so that a kernel's sums share the memory.
 inline float4* stage() {
-  constexpr bool kStaged = kStepWidth > kRoundWidth;
   __shared__ float4 quads[kRowsPerBlock][kStaged ? (kMeasuredWidth + 3) / 4 : 1];
   return quads[row_in_block()];
 }
@@ -83,7 +84,7 @@ template <class Terms>
 float row_sum(Terms terms, Index row_number) {
   if constexpr (kVector < kLaneVector) {
     return sum_ragged(terms, row_number);
-  } else if constexpr (kStepWidth > kRoundWidth) {
+  } else if constexpr (kStaged) {
     return sum_staged(terms);
   } else {
     return sum_in_place(terms);

@@ -19,13 +19,15 @@ inline void wait_for_previous_kernel() {
 
 inline int row_in_block() { return kRowsPerBlock == 1 ? 0 : threadIdx.y; }
 
+inline Index first_row_of_block() { return static_cast<Index>(blockIdx.x) * kRowsPerBlock; }
+
 // Threads past the last row must still take part in shuffles and barriers: they redo that row and store nothing.
 struct Assignment {
   Index number;
   bool stores;
 
-  explicit Assignment(const Arguments& arguments) {
-    const Index wanted = static_cast<Index>(blockIdx.x) * kRowsPerBlock + row_in_block();
+  Assignment(const Arguments& arguments, Index first_row) {
+    const Index wanted = first_row + row_in_block();
     stores = kRowsPerBlock == 1 || wanted < arguments.rows;
     number = stores ? wanted : arguments.rows - 1;
   }
@@ -58,5 +60,26 @@ auto tile(Compute compute) {
     return [kept](int step, int) { return kept.at[step]; };
   } else {
     return compute;
+  }
+}
+
+// Calls store(step, column, compute(step, column)) along the row, a few vectors at a time. The compiler moves no
+// load of a weight past a store: so a batch's loads overlap, and those of later batches take no registers yet.
+template <class Compute, class Store>
+void for_each_result(Compute compute, Store store) {
+  if constexpr (kResident) {
+    constexpr int kBatch = 16 / kVector;
+    decltype(compute(0, 0)) results[kSteps];
+#pragma unroll
+    for (int batch = 0; batch * kBatch < kSteps; ++batch) {
+      for_each_vector([&](int step, int column) {
+        if (step / kBatch == batch) results[step] = compute(step, column);
+      });
+      for_each_vector([&](int step, int column) {
+        if (step / kBatch == batch) store(step, column, results[step]);
+      });
+    }
+  } else {
+    for_each_vector([&](int step, int column) { store(step, column, compute(step, column)); });
   }
 }

@@ -81,14 +81,16 @@ struct Packed {
     return Floats::from([&](int i) { return Format::decode(words.at[i / kPerWord], i % kPerWord); });
   }
 
-  // Hides from the compiler that these words were decoded before: it would keep the floats, in twice the registers.
-  Packed afresh() const {
+  // The same, for a second reading once `awaited` is known. Left to itself the compiler keeps the floats of the
+  // first reading, in twice the registers, so for long rows the words pass through a zero that it cannot see.
+  Floats floats_after(float awaited) const {
     Packed copy = *this;
-    if constexpr (kPerWord > 1) {
+    if constexpr (kPerWord > 1 && kResident && kWidth > 32 * kThreads) {
+      const unsigned zero = __float_as_uint(awaited) & blockIdx.z;
 #pragma unroll
-      for (int word = 0; word < kWords; ++word) asm volatile("" : "+r"(copy.words.at[word]));
+      for (int word = 0; word < kWords; ++word) copy.words.at[word] ^= zero;
     }
-    return copy;
+    return copy.floats();
   }
 };
 
@@ -103,8 +105,11 @@ class Span {
   using Vector = Packed<Format>;
 
  public:
-  Span(const Row& row, Slot slot)
-      : start_(row.start(slot)), stride_(kAligned ? Format::kBytes : row.column_stride(slot)) {}
+  Span(const Row& row, int slot)
+      : start_(row.start(slot, slot == kWeight || slot == kBias ? 0 : kWidth * Format::kBytes)),
+        stride_(kAligned ? Format::kBytes : row.column_stride(slot)) {}
+
+  explicit Span(char* contiguous) : start_(contiguous), stride_(Format::kBytes) {}
 
   Vector load(int column) const {
     Vector vector = {};

@@ -39,7 +39,7 @@ def build(variant: Variant, rows: int, device: torch.device) -> CpuKernel:
         raise Declined(f"rows are wider than {WIDEST}")
     if variant.exact and rows == 1 and variant.measured_width >= EAGER_GRAIN and variant.recipe.kind != "layer":
         raise Declined(f"eager's sum of a single row of {EAGER_GRAIN} or more depends on its thread count")
-    return _kernel(variant._replace(aligned=False))
+    return _kernel(variant._replace(aligned=False, in_place=False, dense=False))
 
 
 class CpuKernel:

@@ -31,10 +31,10 @@ def serves(device: torch.device) -> bool:
 
 
 def build(variant: Variant, rows: int, device: torch.device) -> CudaKernel:
-    if variant.backward:
-        raise Declined("the GPU backward is in Triton")
     order = order_of(variant, rows)
     shape = shape_of(variant, order, rows)
+    if variant.has("partial_sums") and not shape.resident:
+        raise Declined("the running sums do not fit in registers")
     if rows > MOST_BLOCKS * shape.rows_per_block:
         raise Declined("there are more rows than one launch can take")
     return _kernel(variant, order, shape, device)
@@ -44,15 +44,15 @@ class CudaKernel:
     def __init__(self, variant: Variant, order: Order, shape: Shape, device: torch.device) -> None:
         self._variant, self._shape = variant, shape
         with isolated(device):
-            major, minor = torch.cuda.get_device_capability(device)
-            binary = nvrtc.cubin(cuda_source.source(variant, order, shape), f"sm_{major}{minor}")
+            binary = nvrtc.cubin(cuda_source.source(variant, order, shape), nvrtc.architecture(device))
             self._function = Function.load(binary, cuda_source.entry_point(variant), device.index)
 
     def bind(self, geometry: Geometry, eps: float, scale: float) -> Launch:
         variant, shape = self._variant, self._shape
-        factor = geometry.mean_factor(variant.measured_width) if variant.exact else 1 / variant.measured_width
+        like_eager_mean = variant.exact and not variant.backward
+        factor = geometry.mean_factor(variant.measured_width) if like_eager_mean else 1 / variant.measured_width
         return self._function.bind(
-            -(-geometry.rows // shape.rows_per_block),
+            -(-(geometry.chains or geometry.rows) // shape.rows_per_block),
             (shape.threads, shape.rows_per_block),
             geometry.pack(variant.slots, eps, scale, factor),
             bytes(map(variant.slots.index, geometry.operands)),

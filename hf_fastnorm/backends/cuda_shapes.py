@@ -1,4 +1,4 @@
-"""How our own threads share a row. Any shape gives the same bits; these are the fastest that were measured."""
+"""How our own threads share a row. Any shape gives the same bits; these were the fastest on Hopper."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from .variant import Variant
 
 WARP = 32
 FEW_ROWS = 256  # up to here a launch is bound by latency, so each row gets all the threads it can use
-MOST_HELD_WORDS = 128  # of a row, in one thread's registers
 WIDEST_STAGED = 8192  # 32 KB of shared memory
+REGISTERS = 65536  # of a multiprocessor
 
 
 class Shape(NamedTuple):
@@ -24,38 +24,53 @@ class Shape(NamedTuple):
 
 
 def widest_vector(variant: Variant) -> int:
-    widest_element = max(dtype.itemsize for name, dtype in variant.dtypes if name in ("x", "residual", "output"))
+    widest_element = max(dtype.itemsize for name, dtype in variant.dtypes if name in ("x", "residual", "grad", "output"))
     return math.gcd(16 // widest_element, variant.width, variant.measured_width)
 
 
+def held_words(variant: Variant, columns: int) -> int:
+    """The registers that a thread's share of the row takes when all its loads are in flight."""
+    streams = ("x", "residual", "gate", "grad", "sum_grad", "partial_sums")
+    return columns * sum(dtype.itemsize for name, dtype in variant.dtypes if name in streams) // 4
+
+
 def shape_of(variant: Variant, order: Order, rows: int) -> Shape:
-    vector, width = widest_vector(variant), variant.width
-    if vector < order.lane_vector:
+    vector = min(widest_vector(variant), order.round_width)
+    if vector < order.lane_vector:  # ragged rows: one thread for each of eager's lanes
         return Shape(1, order.lanes * order.groups, resident=False)
-    if variant.recipe.is_torch_operator and order.lane_vector == 1:
-        vector = 1
-    vector = min(vector, order.round_width)
-    if variant.recipe.is_torch_operator and (width > 1024 or rows <= FEW_ROWS):
-        vector = order.lane_vector
+    few = rows <= FEW_ROWS and not variant.has("partial_sums")
+    vector, threads = (_for_latency if few else _for_bandwidth)(variant, order, vector)
 
-    threads = order.round_width // vector
-    steps = -(-width // order.round_width)
-    can_stage = not variant.recipe.is_torch_operator and order.lane_vector == 4 and variant.measured_width <= WIDEST_STAGED
-    if can_stage and steps > (4 if rows <= FEW_ROWS else 8):
-        wanted = ceil_power_of_two(-(-width // vector)) // (1 if rows <= FEW_ROWS else 4)
-        threads = min(max(wanted, 2 * threads, order.lanes * order.groups), 512)
-    elif rows > FEW_ROWS and order.lane_vector * order.lanes >= vector:
-        while threads > 4 and width <= threads * vector * (3 if variant.recipe.is_torch_operator else 1) and order.lanes >= 32:
-            threads //= 2
-    if threads <= WARP and threads * max(vector // order.lane_vector, 1) > order.lanes and threads < WARP:
-        threads = WARP
+    steps = -(-variant.width // (threads * vector))
+    words = held_words(variant, steps * vector)
+    if steps > 32 or words > min(160, REGISTERS // 2 // threads):
+        return Shape(vector, order.round_width // vector, max(1, WARP * vector // order.round_width), resident=False)
+    if few:
+        return Shape(vector, threads, max(1, WARP // threads), early_weights=steps <= 8)
+    rows_per_block = 128 // threads if threads <= WARP else 1
+    if variant.has("partial_sums"):
+        rows_per_block = min(rows_per_block, 16)  # must divide the number of chains
+    return Shape(vector, threads, rows_per_block)
 
-    steps = -(-width // (threads * vector))
-    streams = sum(dtype.itemsize for name, dtype in variant.dtypes if name in ("x", "residual", "gate"))
-    resident = steps * vector * streams // 4 <= min(MOST_HELD_WORDS, 32768 // threads) and steps <= 32
-    if not resident and threads * vector < order.round_width:
-        threads = order.round_width // vector
-    rows_per_block = max(1, (WARP if rows <= FEW_ROWS else 128) // threads) if threads <= WARP else 1
-    if threads * vector > order.round_width:
-        rows_per_block = 1
-    return Shape(vector, threads, rows_per_block, resident, early_weights=rows <= FEW_ROWS and resident and steps <= 8)
+
+def _can_stage(variant: Variant, order: Order) -> bool:
+    return not variant.recipe.is_torch_operator and order.lane_vector == 4 and variant.width <= WIDEST_STAGED
+
+
+def _for_latency(variant: Variant, order: Order, vector: int) -> tuple[int, int]:
+    width = variant.width
+    if variant.recipe.is_torch_operator:
+        return order.lane_vector, WARP if width <= 512 else order.lanes * order.groups
+    if _can_stage(variant, order) and width > 4 * order.round_width:
+        return 4, min(max(ceil_power_of_two(width // 8), 2 * order.lanes * order.groups), 512)
+    return vector, order.round_width // vector
+
+
+def _for_bandwidth(variant: Variant, order: Order, vector: int) -> tuple[int, int]:
+    width = variant.width
+    if order.lane_vector == 1:
+        return (1, min(max(ceil_power_of_two(width) // 8, WARP), 512)) if variant.recipe.is_torch_operator else (vector, order.round_width // vector)
+    # About 100 bytes in flight for each thread.
+    threads = max(ceil_power_of_two(held_words(variant, width) // 32 + 1), 8)
+    threads = min(threads, 256 if _can_stage(variant, order) else order.round_width // 4)
+    return 4, threads

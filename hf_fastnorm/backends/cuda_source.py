@@ -9,6 +9,8 @@ from .cuda_order import Order
 from .cuda_shapes import Shape
 from .variant import Variant, dtype_name
 
+COLUMN_SUMS = '#include "column_sums.cu"\n'
+
 
 @cache
 def headers() -> dict[str, str]:
@@ -19,14 +21,15 @@ def headers() -> dict[str, str]:
 
 
 def entry_point(variant: Variant) -> str:
-    return "fastnorm_layer" if variant.recipe.is_torch_operator else "fastnorm_rms"
+    """The name of the kernel, and of its file."""
+    return "rms_backward" if variant.backward else "layer_norm" if variant.recipe.is_torch_operator else "rms_norm"
 
 
 def source(variant: Variant, order: Order, shape: Shape) -> str:
     recipe, steps = variant.recipe, variant.precisions
     formats = {
         "Input": variant.dtype("x"),
-        **{name.title(): variant.dtype(name) for name in ("residual", "gate", "weight", "bias", "output")},
+        **{_camel(name): variant.dtype(name) for name in ("residual", "gate", "weight", "bias", "output", "grad", "sum_grad")},
         **{name.title(): getattr(steps, name) for name in ("sum", "held", "unit", "product")},
     }
     constants = {
@@ -39,17 +42,26 @@ def source(variant: Variant, order: Order, shape: Shape) -> str:
         "FindsScale": recipe.finds_scale,
         "ScalesEachRow": variant.has("row_scale") and recipe.add == "scaled_input",
         "DividesOutput": variant.has("row_scale") and recipe.add != "scaled_input",
+        "SplitsGradient": recipe.splits_gradient(steps.sum),
+        "ReturnsApart": variant.has("measured_grad"),
+        "StoresProducts": variant.has("products"),
+        "SumsChains": variant.has("partial_sums"),
+        "Dense": variant.dense,
         "Width": variant.width,
         "MeasuredWidth": variant.measured_width,
         "Aligned": variant.aligned,
         "Exact": variant.exact,
-        **{name.title().replace("_", ""): value for name, value in (order._asdict() | shape._asdict()).items()},
+        **{_camel(name): value for name, value in (order._asdict() | shape._asdict()).items()},
     }
     lines = [
         '#include "formats.cuh"',
         '#include "options.h"',
         *(f"using {name} = {dtype_name(dtype)};" for name, dtype in formats.items()),
         *(f"constexpr auto k{name} = {value if isinstance(value, str) else str(value).lower()};" for name, value in constants.items()),
-        f'#include "{"layer_norm" if recipe.is_torch_operator else "rms_norm"}.cu"',
+        f'#include "{entry_point(variant)}.cu"',
     ]
     return "\n".join(lines) + "\n"
+
+
+def _camel(name: str) -> str:
+    return name.title().replace("_", "")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .errors import Declined
-from .variant import ROW_SCALARS
+from .variant import PARAMETERS, ROW_SCALARS
 
 MOST_LEVELS = 4  # kMostLevels in csrc/arguments.h
 VECTOR_BYTES = 16
@@ -46,6 +46,7 @@ class Geometry(NamedTuple):
     shape: tuple[int, ...]  # the last dimension is one row
     operands: Mapping[str, Operand]
     order: tuple[int, ...]  # the other dimensions, as row numbers count them: innermost first
+    chains: int = 0  # rows of "partial_sums", if that is an operand (column_sums.py)
 
     @property
     def rows(self) -> int:
@@ -64,6 +65,12 @@ class Geometry(NamedTuple):
             for name, operand in self.operands.items()
             if name not in ROW_SCALARS
         )
+
+    def is_dense(self) -> bool:
+        """Whether all rows share one weight, and the other tensors' rows follow one another without gaps."""
+        sizes, strides = self.levels()
+        expected = {name: 0 if name in PARAMETERS else self.width for name in strides.keys() - ROW_SCALARS - {"partial_sums"}}
+        return len(sizes) == 1 and (self.rows == 1 or all(strides[name][0] == expected[name] for name in expected))
 
     def levels(self) -> tuple[list[int], dict[str, list[int]]]:
         """Merges dimensions that every operand steps through evenly. Returns their sizes and the strides."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+import torch
+
 from . import kernel_cache
 from .cuda_source import headers
 from .errors import BackendFailure
@@ -32,6 +34,10 @@ def _library() -> Any:
 def _version() -> tuple[int, int]:
     _, major, minor = _library().nvrtcVersion()
     return major, minor
+
+
+def architecture(device: torch.device) -> str:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
 def cubin(source: str, architecture: str) -> bytes:

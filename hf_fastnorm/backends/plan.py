@@ -52,7 +52,7 @@ class Plan(NamedTuple):
     aligned: bool
 
 
-def make_plan(task: Task, tensors: Sequence[Tensor], stock: Stock | None = None) -> Plan:
+def make_plan(task: Task, tensors: Sequence[Tensor], stock: Stock | None = None, chains: int = 0) -> Plan:
     """Raises `Declined` if no kernel gives exactly the reference's results for tensors like these."""
     given = dict(zip(task.inputs + task.targets, tensors, strict=True))
     inputs = {name: given[name] for name in task.inputs}
@@ -60,12 +60,14 @@ def make_plan(task: Task, tensors: Sequence[Tensor], stock: Stock | None = None)
     _require_supported(task, given)
 
     shapes = {name: (*x.shape[:-1], 1) if name in ROW_SCALARS else tuple(x.shape) for name in task.results}
+    if chains:
+        shapes["partial_sums"] = (chains, x.shape[-1])
     strides = {name: layout.contiguous_strides(shape) for name, shape in shapes.items()}
     leading_strides = layout.contiguous_strides(x.shape)
     streams = [tensor for name, tensor in inputs.items() if name not in ROW_SCALARS | PARAMETERS]
     if not all(map(layout.is_row_major, streams)):
         examples = _examples(task, inputs, stock)
-        strides.update({name: examples[name].stride() for name in task.results if name not in ROW_SCALARS})
+        strides.update({name: examples[name].stride() for name in task.results if name in examples.keys() - ROW_SCALARS})
         leading = inputs["grad"] if "grad" in inputs else examples["sum"]
         leading_strides = leading.stride()
         if task.exact and task.recipe.kind not in ("layer", "none"):
@@ -73,8 +75,10 @@ def make_plan(task: Task, tensors: Sequence[Tensor], stock: Stock | None = None)
 
     dtypes = {**{name: tensor.dtype for name, tensor in given.items()}, **_result_dtypes(task, inputs)}
     operands = {name: layout.operand_in(x.shape, t.dtype, t.shape, t.stride()) for name, t in given.items()}
-    operands.update({name: layout.operand_in(x.shape, dtypes[name], shapes[name], strides[name]) for name in shapes})
-    geometry = layout.geometry_of(x.shape, operands, leading_strides, task.recipe.group_width)
+    for name in task.results:
+        by_row = slice(-1 if name == "partial_sums" else 0, None)  # the kernel finds a chain's row by itself
+        operands[name] = layout.operand_in(x.shape, dtypes[name], shapes[name][by_row], strides[name][by_row])
+    geometry = layout.geometry_of(x.shape, operands, leading_strides, task.recipe.group_width)._replace(chains=chains)
 
     on_boundaries = all(t.data_ptr() % layout.VECTOR_BYTES == 0 for name, t in given.items() if name not in ROW_SCALARS)
     aligned = geometry.has_aligned_rows() and on_boundaries
@@ -85,7 +89,7 @@ def make_plan(task: Task, tensors: Sequence[Tensor], stock: Stock | None = None)
     optional = {"sum", "variance_grad", "mean", "rstd", "found_scale", "variance"}
     specialised = tuple(sorted((name, dtype) for name, dtype in dtypes.items() if name not in optional))
     recipe = task.recipe._replace(group_width=None)  # to a kernel, groups are just more rows
-    variant = Variant(recipe, specialised, geometry.width, aligned, task.exact, in_place=bool(task.targets))
+    variant = Variant(recipe, specialised, geometry.width, aligned, task.exact, bool(task.targets), aligned and geometry.is_dense())
     backend, kernel = selection.checked_kernel(variant, geometry.rows, x.device, task.backend)
     launch = kernel.bind(geometry, task.eps, task.scale)
 
@@ -121,7 +125,7 @@ def _allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dt
 def _result_dtypes(task: Task, inputs: Mapping[str, Tensor]) -> dict[str, torch.dtype]:
     dtypes = {name: tensor.dtype for name, tensor in inputs.items()}
     steps = task.recipe.precisions(dtypes["x"], dtypes.get("residual"), dtypes.get("weight"))
-    full_rows = {"output": steps.output, "sum": steps.sum, "products": steps.product}
+    full_rows = {"output": steps.output, "sum": steps.sum, "products": steps.product, "partial_sums": torch.float32}
     return {name: torch.float32 if name in ROW_SCALARS else full_rows.get(name, dtypes["x"]) for name in task.results}
 
 

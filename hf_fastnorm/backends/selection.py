@@ -38,8 +38,8 @@ def missing_on(device: torch.device) -> str | None:
 def checked_kernel(variant: Variant, rows: int, device: torch.device, choice: str) -> tuple[str, Kernel]:
     """A kernel that has passed its self-check, and its back end's name."""
     check_device(choice, device)
-    if choice == "cuda" and variant.backward:
-        choice = "triton"  # both GPU back ends share its backward
+    if choice == "triton" and variant.backward:
+        choice = "auto"  # it has no backward of its own
     candidates = [backend for backend in BACKENDS.values() if backend.serves(device) and choice in ("auto", backend.NAME)]
 
     refusals: list[Declined] = []

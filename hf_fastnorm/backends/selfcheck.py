@@ -7,6 +7,7 @@ row are compared as well as the outputs.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from .variant import PARAMETERS, Kernel, Variant, dtype_name
 
 # A wrong order changes about a quarter of all sums, so this many rows miss it once in 10^8 checks.
 CHECKED_ROWS = 64
-EPS, SCALE = 1e-5, 0.7
+EPS, SCALE, CHAINS = 1e-5, 0.7, 16
 
 Tensors = dict[str, Tensor]
 
@@ -51,7 +52,8 @@ def _agrees(kernel: Kernel, variant: Variant, rows: int, device: torch.device) -
         tensors = {**inputs, **actual}
         if launch is None:
             operands = {name: operand_in(shape, t.dtype, t.shape, t.stride()) for name, t in tensors.items()}
-            launch = kernel.bind(geometry_of(shape, operands, contiguous_strides(shape)), EPS, SCALE)
+            geometry = geometry_of(shape, operands, contiguous_strides(shape))
+            launch = kernel.bind(geometry._replace(chains=CHAINS * variant.has("partial_sums")), EPS, SCALE)
         if not launch(*tensors.values()):
             return False
         for name in expected:
@@ -117,6 +119,9 @@ def _expected_backward(variant: Variant, inputs: Tensors) -> tuple[Tensors, Tens
         inputs["slope"] = reference.pow_slope(inputs["variance"])
     written_out = reference.rms_backward(variant.recipe, **inputs, apart=variant.has("measured_grad"))
     expected = {name: written_out[name] for name in ("input_grad", "measured_grad", "products") if variant.has(name)}
+
+    if variant.has("partial_sums"):
+        expected["partial_sums"] = reduce(torch.add, written_out["products"].float().split(CHAINS))
 
     whole = expected["input_grad"] + expected["measured_grad"] if "measured_grad" in expected else expected["input_grad"]
     faithful = torch.equal(whole, input_grad) and all(

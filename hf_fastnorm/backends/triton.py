@@ -1,4 +1,4 @@
-"""The Triton back end: for GPUs where the CUDA one cannot run, and the backward pass on every GPU."""
+"""The Triton back end: for GPUs where the CUDA one cannot run."""
 
 from __future__ import annotations
 
@@ -39,21 +39,21 @@ def serves(device: torch.device) -> bool:
 
 
 def build(variant: Variant, rows: int, device: torch.device) -> TritonKernel:
+    if variant.backward:
+        raise Declined("gradients are needed, and the Triton back end has no backward kernel")
     recipe = variant.recipe
     plain = Recipe(recipe.kind, recipe.rounding, recipe.weight_offset, recipe.root)
     if recipe != plain or recipe.kind not in ("rms", "layer") or variant.in_place:
         raise Declined(f"the Triton back end has no kernel for {recipe}{' in place' if variant.in_place else ''}")
     if variant.width > WIDEST:
         raise Declined(f"rows are wider than {WIDEST}")
-    return _kernel(variant, order_of(variant, rows), device)
+    return _kernel(variant._replace(dense=False), order_of(variant, rows), device)
 
 
 def tiling(variant: Variant, order: Order) -> tuple[int, int, int]:
     """Rows for each program, columns for each step of the pass that writes, and warps."""
     columns = min(ceil_power_of_two(variant.width), 2048)
-    rows = max(1, min(2048 // columns, 4096 // order.round_width))
-    if order.round_width <= 128:
-        rows = max(rows, 2)
+    rows = max(1, min(2048 // columns, 2048 // order.round_width), 2 * (order.round_width <= 128))
     return rows, columns, 4 if order.round_width <= 512 else 8
 
 
@@ -71,10 +71,7 @@ class TritonKernel:
         layouts = {
             name: (*strides[name][: len(sizes)], operand.strides[-1]) for name, operand in geometry.operands.items()
         }
-        if variant.backward:
-            kernel = triton_kernels.rms_backward
-            specific = {"inverse_width": 1 / variant.width, "SPLIT": recipe.splits_gradient(variant.precisions.sum)}
-        elif recipe.kind == "rms":
+        if recipe.kind == "rms":
             kernel = triton_kernels.rms_norm
             specific = {"eps": eps, "mean_factor": geometry.mean_factor(variant.width) if variant.exact else 1 / variant.width}
         else:

@@ -77,16 +77,6 @@ def _added(x, residual, digits, columns, live, SUM: tl.constexpr):
 
 
 @triton.jit
-def _weighted(values, weight, digits, columns, live, WEIGHT_OFFSET: tl.constexpr):
-    if weight is not None:
-        factor = _load(weight, digits, columns, live)
-        if WEIGHT_OFFSET:
-            factor += 1.0
-        values *= factor
-    return values
-
-
-@triton.jit
 def _quad_parts(values):
     """The first, second, third and fourth of every four columns."""
     even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 4, 2, 2)))
@@ -105,19 +95,14 @@ def _fold_halves(values):
 
 
 @triton.jit
-def _terms(x, residual, grad, weight, digits, columns, live, STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr):
-    """What is summed: the squares or, given `grad`, the gradient of the rsqrt. STEP is the format on the way."""
-    values = _added(x, residual, digits, columns, live, STEP)
-    if grad is None:
-        return values * values
-    else:
-        incoming = _load(grad, digits, columns, live)
-        return values * _round(_weighted(incoming, weight, digits, columns, live, WEIGHT_OFFSET), STEP)
+def _squares(x, residual, digits, columns, live, SUM: tl.constexpr):
+    values = _added(x, residual, digits, columns, live, SUM)
+    return values * values
 
 
 @triton.jit
-def _row_sum(
-    x, residual, grad, weight, number, digits, STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, WIDTH: tl.constexpr,
+def _sum_of_squares(
+    x, residual, number, digits, SUM: tl.constexpr, WIDTH: tl.constexpr,
     LANES: tl.constexpr, GROUPS: tl.constexpr, LANE_VECTOR: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
     ROWS: tl.constexpr = number.shape[0]
@@ -133,12 +118,12 @@ def _row_sum(
         head = (4 - misplaced) % 4
         tail = head + (WIDTH - head) // 4 * 4
         in_head = leads & (misplaced > 0) & (lane >= misplaced) & (lane < 4)
-        running += _terms(x, residual, grad, weight, digits, lane - misplaced, in_head, STEP, WEIGHT_OFFSET)
+        running += _squares(x, residual, digits, lane - misplaced, in_head, SUM)
     for first in tl.range(0, WIDTH, ROUND, loop_unroll_factor=8):
         columns = head + first + chain
-        running += _terms(x, residual, grad, weight, digits, columns, columns < tail, STEP, WEIGHT_OFFSET)
+        running += _squares(x, residual, digits, columns, columns < tail, SUM)
     if RAGGED:
-        running += _terms(x, residual, grad, weight, digits, tail + lane, leads & (tail + lane < WIDTH), STEP, WEIGHT_OFFSET)
+        running += _squares(x, residual, digits, tail + lane, leads & (tail + lane < WIDTH), SUM)
 
     if LANE_VECTOR == 4:
         first_sum, second_sum, third_sum, fourth_sum = _quad_parts(running)
@@ -155,7 +140,7 @@ def rms_norm(
     SUM: tl.constexpr, UNIT: tl.constexpr, WEIGHT_OFFSET: tl.constexpr,
 ):  # fmt: skip
     number, digits, exists = _assign_rows(row_count, size0, size1, size2, ROWS, LEVELS)
-    squares = _row_sum(x, residual, None, None, number, digits, SUM, False, WIDTH, LANES, GROUPS, LANE_VECTOR, EXACT)
+    squares = _sum_of_squares(x, residual, number, digits, SUM, WIDTH, LANES, GROUPS, LANE_VECTOR, EXACT)
     spread = squares * mean_factor + eps
     _report(variance, digits, spread, exists)
     rstd = _rsqrt(spread)
@@ -164,49 +149,13 @@ def rms_norm(
         columns = first + tl.arange(0, COLUMNS)[None, :]
         live = columns < WIDTH
         values = _added(x, residual, digits, columns, live, SUM)
-        result = _weighted(_round(values * rstd, UNIT), weight, digits, columns, live, WEIGHT_OFFSET)
+        result = _round(values * rstd, UNIT)
+        if weight is not None:
+            factor = _load(weight, digits, columns, live)
+            result *= factor + 1.0 if WEIGHT_OFFSET else factor
         if sum is not None:
             _store(sum, digits, columns, values, live & exists)
         _store(output, digits, columns, result, live & exists)
-
-
-@triton.jit(do_not_specialize=COUNTS)
-def rms_backward(
-    x, grad, sum_grad, weight, slope, variance, input_grad, measured_grad, products, variance_grad,
-    inverse_width, row_count, size0, size1, size2,
-    LEVELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    LANES: tl.constexpr, GROUPS: tl.constexpr, LANE_VECTOR: tl.constexpr, EXACT: tl.constexpr,
-    SUM: tl.constexpr, UNIT: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, SPLIT: tl.constexpr,
-):  # fmt: skip
-    """Follows `rms_backward` in reference.py."""
-    number, digits, exists = _assign_rows(row_count, size0, size1, size2, ROWS, LEVELS)
-    rstd = _rsqrt(tl.load(_row_start(variance, digits)))
-    rstd_grad = _row_sum(x, None, grad, weight, number, digits, UNIT, WEIGHT_OFFSET, WIDTH, LANES, GROUPS, LANE_VECTOR, EXACT)
-    if slope is None:
-        spread_grad = -0.5 * rstd_grad * (rstd * rstd * rstd)
-    else:
-        spread_grad = rstd_grad * tl.load(_row_start(slope, digits))
-    _report(variance_grad, digits, spread_grad, exists)
-    square_grad = spread_grad * inverse_width
-
-    for first in range(0, WIDTH, COLUMNS):
-        columns = first + tl.arange(0, COLUMNS)[None, :]
-        live = columns < WIDTH
-        values, incoming = _load(x, digits, columns, live), _load(grad, digits, columns, live)
-        scaled = _round(_weighted(incoming, weight, digits, columns, live, WEIGHT_OFFSET), UNIT) * rstd
-        measured = square_grad * (2.0 * values)
-        if measured_grad is not None:
-            result = scaled
-            _store(measured_grad, digits, columns, measured, live & exists)
-        elif sum_grad is None:
-            result = scaled + measured
-        elif SPLIT:
-            result = _round(_load(sum_grad, digits, columns, live) + _round(scaled, SUM), SUM) + _round(measured, SUM)
-        else:
-            result = _load(sum_grad, digits, columns, live) + _round(scaled + measured, SUM)
-        _store(input_grad, digits, columns, result, live & exists)
-        if products is not None:
-            _store(products, digits, columns, incoming * _round(values * rstd, UNIT), live & exists)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ FORWARD_SLOTS = (
     *("output", "sum", "variance", "mean", "rstd", "found_scale"),
 )
 BACKWARD_SLOTS = (
-    *("x", "grad", "sum_grad", "weight", "slope", ""),
+    *("x", "grad", "sum_grad", "weight", "partial_sums", "slope"),
     *("input_grad", "measured_grad", "variance", "products", "variance_grad", ""),
 )
 # Operands that hold one float32 for each row.
@@ -33,6 +33,7 @@ class Variant(NamedTuple):
     aligned: bool  # rows are contiguous and start on vector boundaries
     exact: bool  # sums in eager's order for the row count, not in the batch-invariant one
     in_place: bool = False  # results may overwrite inputs
+    dense: bool = False  # aligned, and every tensor's rows follow one another without gaps
 
     @property
     def backward(self) -> bool:

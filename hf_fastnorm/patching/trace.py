@@ -51,7 +51,7 @@ def trace(function: Callable[[], Any], leaves: Mapping[str, Tensor], gradients: 
     for name, seed in seeds.items():
         tracer.remember(seed, name)
     names = sorted(leaves)
-    with tracer:
+    with tracer, torch.autocast(output.device.type, enabled=False):
         found = torch.autograd.grad([output, leaves["x"]], [leaves[name] for name in names], list(seeds.values()), allow_unused=True)
     return forward._replace(gradients=frozenset((name, tracer.expression(grad)) for name, grad in zip(names, found, strict=True) if grad is not None))
 
