@@ -12,7 +12,7 @@ from .cuda_source import headers
 from .errors import BackendFailure
 
 # With --fmad on, the compiler would fuse multiplies and adds that eager PyTorch rounds apart.
-FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space", "--disable-warnings")
 
 
 @cache

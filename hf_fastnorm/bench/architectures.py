@@ -1,0 +1,39 @@
+"""Well-known models with random weights, which need no download."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def _decoder(vocabulary: int, hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int, head: int, **others: Any) -> dict[str, Any]:
+    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers}
+    return {**sizes, "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head, **others}
+
+
+ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama-3.1-8b": ("llama", _decoder(128256, 4096, 14336, 32, 32, 8, 128, rms_norm_eps=1e-5)),
+    "qwen3-0.6b": ("qwen3", _decoder(151936, 1024, 3072, 28, 16, 8, 128, tie_word_embeddings=True)),
+    "gemma-3-1b": ("gemma3_text", _decoder(262144, 1152, 6912, 26, 4, 1, 256, sliding_window=512)),
+    "smollm2-135m": ("llama", _decoder(49152, 576, 1536, 30, 9, 3, 64, rms_norm_eps=1e-5, tie_word_embeddings=True)),
+    "bert-base": ("bert", {}),
+}
+
+
+def random_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+    model_type, sizes = ARCHITECTURES[name]
+    torch.manual_seed(0)
+    with device:
+        model = (AutoModel if model_type == "bert" else AutoModelForCausalLM).from_config(AutoConfig.for_model(model_type, **sizes), dtype=dtype)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norm weights of exactly one would hide a wrong rounding
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return model.eval()
+
+
+def random_tokens(batch: int, length: int, device: torch.device) -> torch.Tensor:
+    return torch.randint(1000, 20000, (batch, length), generator=torch.Generator().manual_seed(0)).to(device)

@@ -1,0 +1,42 @@
+"""Runs the benchmark's parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from itertools import chain
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from . import models, operations, results
+from .timing import Case, measure
+
+PARTS: dict[str, Callable[[torch.device], operations.Cases]] = {
+    "kernels": operations.kernel_cases,
+    "host": operations.host_cases,
+    "serving": operations.serving_cases,
+    "models": models.model_cases,
+    "training": lambda device: chain(operations.backward_cases(device), models.training_cases(device)),
+    "compiled": models.compiled_cases,
+    "startup": models.startup_cases,
+}
+
+
+def run(parts: Sequence[str], device: torch.device, only: str = "*", path: Path | None = None) -> results.Results:
+    """Saves to `path` after every case, so that an interrupted run keeps what it has measured."""
+    chosen = [(part, name, build) for part in parts for name, build in PARTS[part](device) if fnmatchcase(name, only)]
+    if not chosen:
+        raise ValueError(f"no case of {', '.join(parts)} matches {only!r}")
+    found = results.new_results(device)
+    with torch.no_grad(), tqdm(chosen, unit="case") as progress:
+        for part, name, build in progress:
+            progress.set_postfix_str(name)
+            torch.manual_seed(0)
+            case = build()
+            found["cases"].append({"part": part, "name": name, "contenders": measure(case) if isinstance(case, Case) else case})
+            del case
+            if path is not None:
+                results.save(found, path)
+    return found
