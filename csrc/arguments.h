@@ -1,4 +1,5 @@
 // What a kernel is told at run time, on the GPU and the CPU. backends/layout.py packs these bytes.
+// Whoever includes this defines kDense: whether every tensor is contiguous, so that no further stride is read.
 #pragma once
 
 using Index = long long;
@@ -42,17 +43,16 @@ struct Arguments {
   float mean_factor;  // what eager CUDA multiplies a row's sum by
   int levels;
   // A row number is a mixed-radix number of `levels` digits, innermost first. Strides are in bytes.
-  Index row_strides[kMostLevels][kSlots];
-  Index level_sizes[kMostLevels];
-  Index column_strides[kSlots];
+  Index row_strides[kDense ? 1 : kMostLevels][kSlots];
+  Index level_sizes[kDense ? 1 : kMostLevels];
+  Index column_strides[kDense ? 1 : kSlots];
 };
 
-// Finds one row in each operand. With `dense`, a constant, every tensor is contiguous and no stride is read.
+// Finds one row in each operand.
 class Row {
  public:
-  Row(const Arguments& arguments, Index number, bool dense = false)
-      : arguments_(arguments), dense_(dense), digits_{number} {
-    if (dense || arguments.levels == 1) return;
+  Row(const Arguments& arguments, Index number) : arguments_(arguments), digits_{number} {
+    if (kDense || arguments.levels == 1) return;
     for (int level = 0; level + 1 < kMostLevels; ++level) {
       digits_[level + 1] = digits_[level] / arguments.level_sizes[level];
       digits_[level] -= digits_[level + 1] * arguments.level_sizes[level];
@@ -64,7 +64,7 @@ class Row {
   Index column_stride(int slot) const { return arguments_.column_strides[slot]; }
 
   char* start(int slot, Index dense_stride = 0) const {
-    if (dense_) return arguments_.data[slot] + digits_[0] * dense_stride;
+    if (kDense) return arguments_.data[slot] + digits_[0] * dense_stride;
     char* start = arguments_.data[slot] + digits_[0] * arguments_.row_strides[0][slot];
     if (arguments_.levels == 1) return start;
     for (int level = 1; level < kMostLevels; ++level) start += digits_[level] * arguments_.row_strides[level][slot];
@@ -80,6 +80,5 @@ class Row {
 
  private:
   const Arguments& arguments_;
-  const bool dense_;
   Index digits_[kMostLevels];
 };

@@ -56,11 +56,14 @@ struct BFloat16 {
   using Element = unsigned short;
   using Raw = Shorts;
   static INLINE Floats decode(Raw raw) { return (Floats)(widen(raw) << 16); }
-  static INLINE Raw encode(Floats values) { return narrow(code(values)); }
-  static INLINE Floats round(Floats values) { return (Floats)(code(values) << 16); }
+  static INLINE Raw encode(Floats values) { return narrow(rounded_up(values) >> 16); }
+  static INLINE Floats round(Floats values) { return (Floats)(rounded_up(values) & 0xffff0000u); }
 
-  // A NaN becomes all ones, as in torch's vector code.
-  static INLINE Bits code(Floats values) { return shift_rounding<16>((Bits)values) | (Bits)(values != values) >> 16; }
+  // The high half is the nearest even code. A NaN becomes all ones, as in torch's vector code.
+  static INLINE Bits rounded_up(Floats values) {
+    const Bits bits = (Bits)values;
+    return (bits + 0x7fffu + (bits >> 16 & 1)) | (Bits)(values != values);
+  }
 };
 
 struct Float16 {

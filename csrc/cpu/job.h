@@ -1,6 +1,8 @@
 // One call of a CPU kernel, and the kernels' entry points, one for each instruction set.
 #pragma once
 
+constexpr bool kDense = false;
+
 #include "../arguments.h"
 #include "../options.h"
 
@@ -21,7 +23,7 @@ struct Options {
   int quantised;
   int float32_moments;  // LayerNorm of half-precision rows that the model first casts to float32
   int split_gradient;
-  Format sum, held, unit, product;
+  Format sum, unit, product;
   Format formats[kSlots];
 };
 

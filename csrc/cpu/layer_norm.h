@@ -18,9 +18,8 @@ class LayerNorm : Workspace {
 
  private:
   const float* combine(const Row& row, float* values) const {
-    const float* x = view(row, kInput, values);
-    if (!row.has(kResidual)) return x;
-    add(x, row, kResidual, options.sum, values);
+    if (!row.has(kResidual)) return view(row, kInput, values);
+    read_sum(row, values);
     if (row.has(kSum)) write(row, kSum, [=](Index column) INLINED { return at(values, column); });
     return values;
   }

@@ -33,6 +33,11 @@ class RmsNorm : Workspace {
  private:
   // Returns what the norm reads, and stores the residual sum.
   const float* combine(const Row& row) {
+    if (row.has(kResidual) && options.add == Add::rounded) {
+      read_sum(row, values_);
+      if (row.has(kSum)) write_values(row, kSum);
+      return values_;
+    }
     const float* x = view(row, kInput, values_);
     if (row.has(kBias)) {
       add(x, row, kBias, options.sum, values_);
@@ -47,8 +52,8 @@ class RmsNorm : Workspace {
     if (!row.has(kResidual)) return x;
 
     const bool stores_sum = row.has(kSum) && !options.post;
-    if (options.add != Add::scaled_residual) {
-      add(x, row, kResidual, options.held, values_);
+    if (options.add == Add::scaled_input) {
+      add(x, row, kResidual, Format::float32, values_);
       if (stores_sum) write_values(row, kSum);
       return values_;
     }

@@ -78,6 +78,20 @@ class Workspace {
     });
   }
 
+  // values = input + residual, rounded to the sum's format. In one pass where the two are alike.
+  void read_sum(const Row& row, float* values) const {
+    const Index size = bytes_of(options.sum), columns = width;
+    const auto plain = [&](Slot slot) { return options.formats[slot] == options.sum && row.column_stride(slot) == size; };
+    if (!plain(kInput) || !plain(kResidual)) return add(view(row, kInput, values), row, kResidual, options.sum, values);
+    const char *x = row.start(kInput), *residual = row.start(kResidual);
+    with_type(options.sum, [=](auto type) INLINED {
+      using Type = decltype(type);
+      for_each_vector(columns, [=](Index column, int count) INLINED {
+        store<Float32>(values, column, Type::round(load<Type>(x, column, count) + load<Type>(residual, column, count)));
+      });
+    });
+  }
+
   void round(float* values, Format format) const {
     if (format == Format::float32) return;
     with_type(format, [&](auto type) INLINED {

@@ -3,6 +3,8 @@
 // Eager spreads the rows over blocks of four threads with four running sums each: row r joins chain
 // r % (16 * blocks). A thread adds up its sums, a block folds its threads, and then four threads take the
 // blocks in turn and are folded. The input is one row for each chain.
+constexpr bool kDense = true;
+
 #include "arguments.h"
 
 constexpr int kQuads = 8;     // of columns, for each of our blocks

@@ -34,7 +34,7 @@ Floats affine(Floats unit, const Parameters& parameters) {
 
 extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks) layer_norm(const Arguments arguments) {
   const Assignment assigned(arguments, first_row_of_block());
-  const Row row(arguments, assigned.number, kDense);
+  const Row row(arguments, assigned.number);
   const Span<Input> x(row, kInput);
   const Span<Residual> residual(row, kResidual);
   const Span<Weight> weight(row, kWeight);

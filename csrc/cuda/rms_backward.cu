@@ -22,7 +22,7 @@ Floats input_gradient(Floats scaled, Floats measured, Floats sum_grad) {
 // Calls take_product(step, column, product) along the row.
 template <class TakeProduct>
 void differentiate(const Arguments& arguments, const Assignment& assigned, TakeProduct take_product) {
-  const Row row(arguments, assigned.number, kDense);
+  const Row row(arguments, assigned.number);
   const Span<Input> x(row, kInput);
   const Span<Grad> grad(row, kGrad);
   const Span<SumGrad> sum_grad(row, kSumGrad);
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBloc
     for_each_vector([&](int step, int column) { partial_sums.store(column, Packed<float32>(running[step])); });
   } else {
     const Assignment assigned(arguments, first);
-    const Span<Product> products(Row(arguments, assigned.number, kDense), kProducts);
+    const Span<Product> products(Row(arguments, assigned.number), kProducts);
     differentiate(arguments, assigned, [&](int, int column, Packed<Product> product) {
       if constexpr (kStoresProducts) products.store(column, product);
     });

@@ -61,7 +61,7 @@ Packed<Held> hold(const Packed<Format>& x, Floats value) {
 
 extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks) rms_norm(const Arguments arguments) {
   const Assignment assigned(arguments, first_row_of_block());
-  const Row row(arguments, assigned.number, kDense);
+  const Row row(arguments, assigned.number);
   const Span<Input> x(row, kInput);
   const Span<Residual> residual(row, kResidual);
   const Span<Gate> gate(row, kGate);

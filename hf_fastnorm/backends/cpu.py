@@ -76,7 +76,7 @@ class CpuKernel:
             recipe.quantised is not None,
             recipe.rounding != "native",
             recipe.splits_gradient(steps.sum),
-            *map(FORMATS.index, (steps.sum, steps.held, steps.unit, steps.product)),
+            *map(FORMATS.index, (steps.sum, steps.unit, steps.product)),
             *(FORMATS.index(dtypes.get(name)) for name in variant.slots),
         )
         launch: Launch = native.extension.bind_cpu(

@@ -11,7 +11,7 @@ from .variant import Variant
 WARP = 32
 FEW_ROWS = 256  # up to here a launch is bound by latency, so each row gets all the threads it can use
 WIDEST_STAGED = 8192  # 32 KB of shared memory
-REGISTERS = 65536  # of a multiprocessor
+REGISTERS, MOST_THREADS = 65536, 2048  # of a multiprocessor
 
 
 class Shape(NamedTuple):
@@ -28,12 +28,6 @@ def widest_vector(variant: Variant) -> int:
     return math.gcd(16 // widest_element, variant.width, variant.measured_width)
 
 
-def held_words(variant: Variant, columns: int) -> int:
-    """The registers that a thread's share of the row takes when all its loads are in flight."""
-    streams = ("x", "residual", "gate", "grad", "sum_grad", "partial_sums")
-    return columns * sum(dtype.itemsize for name, dtype in variant.dtypes if name in streams) // 4
-
-
 def shape_of(variant: Variant, order: Order, rows: int) -> Shape:
     vector = min(widest_vector(variant), order.round_width)
     if vector < order.lane_vector:  # ragged rows: one thread for each of eager's lanes
@@ -42,35 +36,61 @@ def shape_of(variant: Variant, order: Order, rows: int) -> Shape:
     vector, threads = (_for_latency if few else _for_bandwidth)(variant, order, vector)
 
     steps = -(-variant.width // (threads * vector))
-    words = held_words(variant, steps * vector)
-    if steps > 32 or words > min(160, REGISTERS // 2 // threads):
-        return Shape(vector, order.round_width // vector, max(1, WARP * vector // order.round_width), resident=False)
+    registers = _registers(variant, threads, steps * vector)
+    if steps > 32 or registers > min(192, REGISTERS // threads):
+        threads = order.round_width // vector
+        return Shape(vector, threads, max(1, WARP // threads), resident=False)
     if few:
         return Shape(vector, threads, max(1, WARP // threads), early_weights=steps <= 8)
-    rows_per_block = 128 // threads if threads <= WARP else 1
-    if variant.has("partial_sums"):
-        rows_per_block = min(rows_per_block, 16)  # must divide the number of chains
-    return Shape(vector, threads, rows_per_block)
+    rows_per_block = 4 * WARP // threads if threads <= WARP else 1
+    block = threads * rows_per_block
+    least_blocks = min(REGISTERS // registers, MOST_THREADS) // block if variant.aligned else 1
+    return Shape(vector, threads, rows_per_block, least_blocks=least_blocks)
 
 
-def _can_stage(variant: Variant, order: Order) -> bool:
-    return not variant.recipe.is_torch_operator and order.lane_vector == 4 and variant.width <= WIDEST_STAGED
+def _most_threads(variant: Variant, order: Order, vector: int) -> int:
+    """Only terms that go through shared memory can be loaded by more threads than eager has lanes."""
+    stages = not variant.recipe.is_torch_operator and variant.width <= WIDEST_STAGED
+    return 512 if stages else order.round_width // vector
 
 
 def _for_latency(variant: Variant, order: Order, vector: int) -> tuple[int, int]:
-    width = variant.width
-    if variant.recipe.is_torch_operator:
-        return order.lane_vector, WARP if width <= 512 else order.lanes * order.groups
-    if _can_stage(variant, order) and width > 4 * order.round_width:
-        return 4, min(max(ceil_power_of_two(width // 8), 2 * order.lanes * order.groups), 512)
+    if variant.recipe.is_torch_operator:  # one warp saves a barrier: 0.9 µs against 1.7 at width 128
+        return order.lane_vector, WARP if variant.width <= 512 else order.lanes * order.groups
+    if order.lane_vector == 4 and variant.width > 4 * order.round_width:  # 32 x 4096: 1.4 µs against 1.6 with 8 columns
+        return 4, min(ceil_power_of_two(variant.width // 8), _most_threads(variant, order, 4))
     return vector, order.round_width // vector
 
 
 def _for_bandwidth(variant: Variant, order: Order, vector: int) -> tuple[int, int]:
-    width = variant.width
+    width, recipe = variant.width, variant.recipe
+    if order.lane_vector == 1 and not recipe.is_torch_operator:
+        return vector, order.round_width // vector
     if order.lane_vector == 1:
-        return (1, min(max(ceil_power_of_two(width) // 8, WARP), 512)) if variant.recipe.is_torch_operator else (vector, order.round_width // vector)
-    # About 100 bytes in flight for each thread.
-    threads = max(ceil_power_of_two(held_words(variant, width) // 32 + 1), 8)
-    threads = min(threads, 256 if _can_stage(variant, order) else order.round_width // 4)
-    return 4, threads
+        return 1, min(max(ceil_power_of_two(width) // 8, WARP), 512)
+    if width <= 64 and vector == 8:  # 95% of copy bandwidth against 80% with 8 threads
+        return 8, 4
+
+    # Columns for each thread. With half as many, RMSNorm at width 1152 falls from 100% to 90%.
+    share = 40
+    if variant.has("partial_sums"):
+        share = 16  # each also takes a register for its running sum
+    elif recipe.is_torch_operator:
+        share = 48  # fewer threads, fewer shuffles in the merge tree
+    elif recipe.finds_scale and width <= 4096 and not variant.has("residual"):
+        share = max(share, width // WARP)  # one warp needs no barriers: 93% against 90%
+    threads = min(max(ceil_power_of_two(-(-width // share)), 8), _most_threads(variant, order, 4))
+    # Four columns at a time keep a warp's loads and its shared-memory stores on distinct banks.
+    return vector if recipe.is_torch_operator and threads == WARP else 4, threads
+
+
+def _registers(variant: Variant, threads: int, columns: int) -> int:
+    """Enough not to spill. Uncapped, the compiler takes twice that, and RMSNorm at 4096 falls from 99% to 92%."""
+    streams = ["x", "residual", "gate", "grad", "sum_grad", "partial_sums"] + ["bias"] * (variant.recipe.kind == "rms")
+    held = columns * sum(dtype.itemsize for name, dtype in variant.dtypes if name in streams) // 4
+    if variant.recipe.add == "scaled_residual":
+        held += columns  # the norm's input beside the parts of the stored sum, which rounds otherwise
+    elif variant.recipe.finds_scale or variant.recipe.gate == "before" or variant.recipe.add != "rounded":
+        held = max(held, columns + 8)  # the row is held in float32
+    registers = (held + 32 + 16 * (not variant.dense)) // 8 * 8
+    return max(registers, 80 if variant.backward else 56 if threads > WARP else 0)
