@@ -6,7 +6,15 @@ from glob import glob
 from setuptools import Extension, setup
 
 # With contraction on, the compiler would fuse multiplies and adds that eager PyTorch rounds apart.
-COMPILE_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi"]
+COMPILE_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+    "-Wno-psabi",
+]
 # On Linux the extension shares torch's libgomp. Elsewhere a second OpenMP runtime would clash with torch's.
 OPENMP_FLAGS = ["-fopenmp"] if sys.platform == "linux" else []
 

@@ -82,7 +82,9 @@ class _Norm(torch.autograd.Function):
 
 
 def save(ctx: Any, inputs: Mapping[str, Tensor], results: Mapping[str, Tensor]) -> None:
-    saved = {name: tensor for name, tensor in {**inputs, **results}.items() if name not in ("residual", "output", "sum")}
+    saved = {
+        name: tensor for name, tensor in {**inputs, **results}.items() if name not in ("residual", "output", "sum")
+    }
     saved["x"] = results.get("sum", inputs["x"])
     ctx.saved_names = tuple(saved)
     ctx.save_for_backward(*saved.values())
@@ -116,10 +118,12 @@ def _operator_backward(
         dtype = torch.float32 if x.device.type != "cpu" else (x if weight is None else weight).dtype
         mean, rstd = saved["mean"].to(dtype), rstd.to(dtype)
         grads = list(torch.ops.aten.native_layer_norm_backward(grad, x, shape, mean, rstd, weight, bias, wanted))
-    if wanted[0]:
+    if wanted[0] and grads[0] is not None:
         input_grad = grads[0].to(saved["x"].dtype)
         grads[0] = input_grad if sum_grad is None else sum_grad + input_grad
-    return {name: grad if wants else None for name, grad, wants in zip(("x", "weight", "bias"), grads, wanted, strict=True)}
+    return {
+        name: grad if wants else None for name, grad, wants in zip(("x", "weight", "bias"), grads, wanted, strict=True)
+    }
 
 
 def _rms_backward(

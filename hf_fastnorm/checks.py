@@ -63,7 +63,9 @@ def per_row_scale(scale: Tensor, x: Tensor) -> Tensor:
         return scale.reshape(1)
     rows = x.shape[:-1]
     if scale.shape not in (rows, (*rows, 1), (math.prod(rows),), (math.prod(rows), 1)):
-        raise ValueError(f"scale must hold one value or one for each row, {tuple(rows)}, but its shape is {tuple(scale.shape)}")
+        raise ValueError(
+            f"scale must hold one value or one for each row, {tuple(rows)}, but its shape is {tuple(scale.shape)}"
+        )
     return scale.reshape(*rows, 1)
 
 
@@ -71,7 +73,10 @@ def require_no_gradients(operands: Mapping[str, Tensor]) -> None:
     """The weight is exempt: it is only read, and parameters require gradients by default."""
     for name, tensor in operands.items():
         if torch.is_grad_enabled() and tensor.requires_grad and name != "weight":
-            raise RuntimeError(f"an in-place call cannot track gradients, but `{name}` requires grad: use torch.no_grad(), or hf_fastnorm.ops")
+            raise RuntimeError(
+                f"an in-place call cannot track gradients, but `{name}` requires grad: "
+                "use torch.no_grad(), or hf_fastnorm.ops"
+            )
 
 
 def require_separate(inputs: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> None:
@@ -80,9 +85,15 @@ def require_separate(inputs: Mapping[str, Tensor], targets: Mapping[str, Tensor]
         if not target.is_contiguous() and _overlaps_itself(target):
             raise ValueError(f"the buffer for the {name} overlaps itself, as an expanded tensor does")
         if target.is_inference() and not torch.is_inference_mode_enabled():
-            raise RuntimeError(f"the buffer for the {name} is an inference tensor: write to it under torch.inference_mode()")
+            raise RuntimeError(
+                f"the buffer for the {name} is an inference tensor: write to it under torch.inference_mode()"
+            )
         for other, tensor in inputs.items():
-            if tensor is not target and _overlap(target, tensor) and not (other in ("x", "residual") and _coincide(target, tensor)):
+            if (
+                tensor is not target
+                and _overlap(target, tensor)
+                and not (other in ("x", "residual") and _coincide(target, tensor))
+            ):
                 raise ValueError(f"the buffer for the {name} partly overlaps `{other}`")
     if len(targets) == 2 and _overlap(*targets.values()):
         raise ValueError("the buffers for the output and the residual output overlap")
@@ -102,7 +113,10 @@ def _coincide(a: Tensor, b: Tensor) -> bool:
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
     first, second = a.untyped_storage(), b.untyped_storage()
-    if first.data_ptr() >= second.data_ptr() + second.nbytes() or second.data_ptr() >= first.data_ptr() + first.nbytes():
+    if (
+        first.data_ptr() >= second.data_ptr() + second.nbytes()
+        or second.data_ptr() >= first.data_ptr() + first.nbytes()
+    ):
         return False
     if a.is_meta or not (a.numel() and b.numel()):
         return False

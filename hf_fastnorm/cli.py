@@ -66,7 +66,9 @@ def _demo(arguments: list[str]) -> int:
     source.add_argument("model", nargs="?", help=f"a Hub name or a folder (default: {DEFAULT_MODEL})")
     source.add_argument("--random", choices=ARCHITECTURES, help="build this architecture with random weights, offline")
     parser.add_argument("--device", type=_device, default="auto", help="cpu, cuda or cuda:N (default: the best)")
-    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: the checkpoint's, or bfloat16")
+    parser.add_argument(
+        "--dtype", choices=("float32", "float16", "bfloat16"), help="default: the checkpoint's, or bfloat16"
+    )
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--tokens", type=_count, default=32, help="how many to generate (default: 32)")
     options = parser.parse_args(arguments)
@@ -90,12 +92,16 @@ def _demo(arguments: list[str]) -> int:
 
 
 def _bench(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser("hf-fastnorm bench", description="Time hf_fastnorm against stock PyTorch and its peers.")
+    parser = argparse.ArgumentParser(
+        "hf-fastnorm bench", description="Time hf_fastnorm against stock PyTorch and its peers."
+    )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of: {', '.join(PARTS)} (default: all)")
     parser.add_argument("--device", type=_device, default="auto", help="cpu, cuda or cuda:N (default: the best)")
     parser.add_argument("--only", default="*", metavar="GLOB", help="only the cases whose names match")
     parser.add_argument("--json", type=_output_path, metavar="FILE", help="write the results here")
-    parser.add_argument("--plot", type=_output_path, metavar="FILE", help="draw a chart (.png, .svg or .pdf); needs matplotlib")
+    parser.add_argument(
+        "--plot", type=_output_path, metavar="FILE", help="draw a chart (.png, .svg or .pdf); needs matplotlib"
+    )
     parser.add_argument("--load", type=Path, metavar="FILE", help="measure nothing: print, and plot, these results")
     options = parser.parse_args(arguments)
     if unknown := [part for part in options.parts if part not in PARTS]:

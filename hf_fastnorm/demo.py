@@ -25,10 +25,14 @@ def load(name: str, device: torch.device, dtype: torch.dtype | None) -> tuple[An
     if config.is_encoder_decoder:
         loader = transformers.AutoModelForSeq2SeqLM
     else:
-        loader = transformers.AutoModelForCausalLM if any(head in heads for head in ("CausalLM", "LMHead", "ConditionalGeneration")) else transformers.AutoModel
+        loader = (
+            transformers.AutoModelForCausalLM
+            if any(head in heads for head in ("CausalLM", "LMHead", "ConditionalGeneration"))
+            else transformers.AutoModel
+        )
     model = loader.from_pretrained(name, dtype=dtype or "auto")
     if model.main_input_name != "input_ids":
-        raise ValueError(f"it takes {model.main_input_name}, and this command only makes text; call patch_model and verify on it in Python")
+        raise ValueError(f"it takes {model.main_input_name}, not text: call patch_model and verify on it in Python")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError, TypeError):
@@ -52,7 +56,11 @@ def _inputs(model: Any, tokenizer: Any, prompt: str) -> dict[str, Any]:
 @torch.no_grad()
 def show(stock: Any, tokenizer: Any, prompt: str, new_tokens: int) -> bool:
     """Prints what it finds, and returns whether the outputs are identical."""
-    patched, inputs, generates = patch_model(sharing_weights(stock)), _inputs(stock, tokenizer, prompt), stock.can_generate()
+    patched, inputs, generates = (
+        patch_model(sharing_weights(stock)),
+        _inputs(stock, tokenizer, prompt),
+        stock.can_generate(),
+    )
 
     def run(model: Any, call: int) -> Any:
         if not generates:
@@ -63,12 +71,19 @@ def show(stock: Any, tokenizer: Any, prompt: str, new_tokens: int) -> bool:
     first = run(patched, 0)
     print(report(patched), end="\n\n")
     if generates and tokenizer is not None:
-        print(prompt, tokenizer.decode(first[0][0, -new_tokens:], skip_special_tokens=True).strip(), sep="\n> ", end="\n\n", flush=True)
+        print(
+            prompt,
+            tokenizer.decode(first[0][0, -new_tokens:], skip_special_tokens=True).strip(),
+            sep="\n> ",
+            end="\n\n",
+            flush=True,
+        )
 
     clock = wall_clock(1 if generates else 10, warm_ups=0)
     measured = {"contenders": measure(Case({STOCK: partial(run, stock), OURS: partial(run, patched)}, clock, rounds=5))}
     identical = bool(measured["contenders"][OURS]["identical"])
     what = f"tokens and logits of {new_tokens} steps" if generates else "hidden states"
-    print(f"Outputs: {'identical' if identical else 'DIFFERENT'} ({what}, {str(stock.dtype).removeprefix('torch.')} on {stock.device})")
+    verdict = "identical" if identical else "DIFFERENT"
+    print(f"Outputs: {verdict} ({what}, {str(stock.dtype).removeprefix('torch.')} on {stock.device})")
     print(f"Speed: {speed_over(measured, OURS, STOCK):.2f}x stock (median of 5 interleaved pairs)")
     return identical

@@ -1,4 +1,4 @@
-"""The way in for `ops` and `serving`: straight to a kernel in eager code, through registered operators when compiled."""
+"""The way in for `ops` and `serving`: straight to a kernel, or, when compiled, through registered operators."""
 
 from __future__ import annotations
 
@@ -30,7 +30,9 @@ def compute(request: Request, results: tuple[str, ...], **operands: Tensor | Non
         evaluated = task.evaluate(**dict(zip(names, tensors, strict=True)))
         return [evaluated[name] for name in results]
     wanted = autograd.saving_for_backward(task).results if learns else results
-    return torch.ops.hf_fastnorm.norm(*[operands.get(name) for name in INPUTS], " ".join(wanted), *request)[: len(results)]
+    return torch.ops.hf_fastnorm.norm(*[operands.get(name) for name in INPUTS], " ".join(wanted), *request)[
+        : len(results)
+    ]
 
 
 def write(request: Request, **operands: Tensor | None) -> None:
@@ -47,7 +49,9 @@ def write(request: Request, **operands: Tensor | None) -> None:
     for name, target in zip(names, shared, strict=False):
         if name in ("x", "residual") and target != "-":
             inputs[name] = None
-    sharing = " ".join([f"{name}={target}" for name, target in zip(names, shared, strict=False) if inputs[name] is None])
+    sharing = " ".join(
+        [f"{name}={target}" for name, target in zip(names, shared, strict=False) if inputs[name] is None]
+    )
     with torch.no_grad():
         torch.ops.hf_fastnorm.norm_into(*[inputs.get(name) for name in (*INPUTS, *TARGETS)], sharing, *request)
 
@@ -62,14 +66,19 @@ _OTHERS = "Tensor? residual, Tensor? weight, Tensor? bias, Tensor? row_scale"
 _REQUEST = "str recipe, float eps, float scale, int? measured_width, bool same_dtype, str numerics, str backend"
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 _library.define(f"norm(Tensor x, {_OTHERS}, str results, {_REQUEST}) -> Tensor[]", tags=_TAGS)
-_library.define(f"norm_into(Tensor? x, {_OTHERS}, Tensor(a!) output, Tensor(b!)? sum, str sharing, {_REQUEST}) -> ()", tags=_TAGS)
 _library.define(
-    f"rms_backward(Tensor x, Tensor grad, Tensor variance, Tensor? sum_grad, Tensor? weight, str results, {_REQUEST}) -> Tensor[]",
+    f"norm_into(Tensor? x, {_OTHERS}, Tensor(a!) output, Tensor(b!)? sum, str sharing, {_REQUEST}) -> ()", tags=_TAGS
+)
+_library.define(
+    f"rms_backward(Tensor x, Tensor grad, Tensor variance, Tensor? sum_grad, Tensor? weight, "
+    f"str results, {_REQUEST}) -> Tensor[]",
     tags=_TAGS,
 )
 
 
-def _parse(slots: tuple[str, ...], arguments: Sequence[Any]) -> tuple[Request, tuple[str, ...], tuple[str, ...], tuple[Any, ...]]:
+def _parse(
+    slots: tuple[str, ...], arguments: Sequence[Any]
+) -> tuple[Request, tuple[str, ...], tuple[str, ...], tuple[Any, ...]]:
     """The request, the words of the string before it, and the names and tensors of the operands that are present."""
     names, tensors = _present(dict(zip(slots, arguments, strict=False)))
     return Request(*arguments[len(slots) + 1 :]), tuple(arguments[len(slots)].split()), names, tensors
@@ -122,9 +131,12 @@ def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, 
         raise RuntimeError("this graph was traced without gradients, so hf_fastnorm saved nothing for a backward pass")
     incoming = dict(zip(task.results, grads, strict=True))
     needed = {name for name, needs in zip(INPUTS, ctx.needs_input_grad, strict=False) if needs}
-    found = autograd.backward(ctx, task, needed, incoming["output"], incoming.get("sum"), partial(_run_registered, ctx.request))
-    if (measured := found.get("measured")) is not None:
-        found["x"] = measured + found["x"]
+    found = autograd.backward(
+        ctx, task, needed, incoming["output"], incoming.get("sum"), partial(_run_registered, ctx.request)
+    )
+    scaled, measured = found["x"], found.get("measured")
+    if scaled is not None and measured is not None:
+        found["x"] = scaled + measured
     return *(found.get(name) if name in needed else None for name in INPUTS), None, *(None for _ in ctx.request)
 
 
@@ -138,5 +150,7 @@ _library.impl("norm_into", _norm_into, "CompositeExplicitAutograd")
 _library.impl("rms_backward", _rms_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("hf_fastnorm::norm", _norm_fake, lib=_library)
 torch.library.register_fake("hf_fastnorm::norm_into", lambda *arguments: None, lib=_library)
-torch.library.register_fake("hf_fastnorm::rms_backward", lambda *arguments: Task.shaped_results(*_backward_task(arguments)), lib=_library)
+torch.library.register_fake(
+    "hf_fastnorm::rms_backward", lambda *arguments: Task.shaped_results(*_backward_task(arguments)), lib=_library
+)
 torch.library.register_autograd("hf_fastnorm::norm", _backward, setup_context=_setup_context, lib=_library)

@@ -59,9 +59,8 @@ class Recipe(NamedTuple):
         return self.kind == "rms" and (dtype == torch.float32 or self.rounding == "t5")
 
     def precisions(self, x: torch.dtype, residual: torch.dtype | None, weight: torch.dtype | None) -> Precisions:
-        if residual is None:
-            stream = x
-        else:
+        stream = x
+        if residual is not None:
             stream = promoted(x, residual) if self.add == "rounded" else residual
         held = stream if self.add == "rounded" and self.gate != "before" else torch.float32
 

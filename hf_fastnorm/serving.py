@@ -77,7 +77,9 @@ class RMSNorm(_Norm):
 
     def __init__(self, hidden_size: int, eps: float = 1e-6, var_hidden_size: int | None = None) -> None:
         super().__init__(hidden_size, eps)
-        if var_hidden_size is not None and not (isinstance(var_hidden_size, int) and 1 <= var_hidden_size <= hidden_size):
+        if var_hidden_size is not None and not (
+            isinstance(var_hidden_size, int) and 1 <= var_hidden_size <= hidden_size
+        ):
             raise ValueError(f"var_hidden_size must be an integer from 1 to {hidden_size}, not {var_hidden_size!r}")
         self.var_hidden_size = None if var_hidden_size == hidden_size else var_hidden_size
 
@@ -86,7 +88,9 @@ class RMSNorm(_Norm):
         if residual is None:
             request = Request("llama", self.variance_epsilon, 1.0, self.var_hidden_size, same_dtype=True)
             return compute(request, ("output",), x=x, weight=self.weight)[0]
-        request = Request("scaled_input", self.variance_epsilon, checks.number("scale", scale), self.var_hidden_size, same_dtype=True)
+        request = Request(
+            "scaled_input", self.variance_epsilon, checks.number("scale", scale), self.var_hidden_size, same_dtype=True
+        )
         write(request, x=x, residual=residual, weight=self.weight, output=x, sum=residual)
         return x, residual
 
@@ -112,7 +116,9 @@ class RMSNormQuant(_Norm):
 
     def forward(self, x: Tensor) -> Tensor:
         request = Request("int8", self.variance_epsilon, same_dtype=True)
-        return compute(request, ("output",), x=x, weight=self.weight.detach() if self.weight.requires_grad else self.weight)[0]
+        return compute(
+            request, ("output",), x=x, weight=self.weight.detach() if self.weight.requires_grad else self.weight
+        )[0]
 
 
 class AddResidualRMSNormQuant(_Norm):
@@ -129,7 +135,7 @@ class _Dequantising(nn.Module):
     """Holds `dequant_scale` as a Python float, which no cast can round and no call must fetch from a device."""
 
     def _set_up(self, dequant_scale: float | Tensor, use_per_token_dequant: bool) -> None:
-        self.dequant_scale = dequant_scale  # type: ignore[assignment]
+        self.dequant_scale = dequant_scale
         self.use_per_token_dequant = use_per_token_dequant
 
     @property
@@ -151,7 +157,14 @@ class _Dequantising(nn.Module):
         destination[prefix + "dequant_scale"] = self.dequant_scale
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], unexpected: list[str], errors: list[str]
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
     ) -> None:
         key = prefix + "dequant_scale"
         others = {name: value for name, value in state_dict.items() if name != key}
@@ -167,7 +180,9 @@ class _Dequantising(nn.Module):
 class DequantAddResidualRMSNormQuant(_Norm, _Dequantising):
     """Adds the dequantised int32 x to `residual` in place, and gives the sum's RMSNorm in int8."""
 
-    def __init__(self, hidden_size: int, dequant_scale: float = 1.0, use_per_token_dequant: bool = True, eps: float = 1e-6) -> None:
+    def __init__(
+        self, hidden_size: int, dequant_scale: float = 1.0, use_per_token_dequant: bool = True, eps: float = 1e-6
+    ) -> None:
         super().__init__(hidden_size, eps)
         self._set_up(dequant_scale, use_per_token_dequant)
 

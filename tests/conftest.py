@@ -6,7 +6,9 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 transformers.logging.set_verbosity_error()
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic algorithms ask for it
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -13,7 +13,9 @@ SHAPES = [(301, 64), (301, 1152), (17, 1160), (301, 4096), (65, 769), (65, 8200)
 
 def main():
     for rows, width in SHAPES:
-        x, residual, weight = (randn(*shape, dtype=torch.bfloat16, device="cuda") for shape in ((rows, width), (rows, width), (width,)))
+        x, residual, weight = (
+            randn(*shape, dtype=torch.bfloat16, device="cuda") for shape in ((rows, width), (rows, width), (width,))
+        )
         with served_by("cuda", count=4):
             ops.add_rms_norm(x, residual, weight)
             ops.add_layer_norm(x, residual, weight, weight)

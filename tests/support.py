@@ -22,7 +22,13 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 ROUNDINGS = ("llama", "fp32", "gemma", "t5")
 ROOT = Path(__file__).parent.parent
 
-_SIZES = {"vocab_size": 128, "hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+_SIZES = {
+    "vocab_size": 128,
+    "hidden_size": 192,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 
 
 def randomise_norms(model):
@@ -48,7 +54,9 @@ def with_patched_copy(model, **options):
 
 
 def tokens(device="cpu", batch=2, length=9):
-    return torch.randint(3, 30, (batch, length), generator=torch.Generator().manual_seed(length), device="cpu").to(device)
+    return torch.randint(3, 30, (batch, length), generator=torch.Generator().manual_seed(length), device="cpu").to(
+        device
+    )
 
 
 def norm_calls(model):
@@ -66,7 +74,11 @@ def assert_on_kernels(model, backend):
     calls = norm_calls(model)
     assert calls
     for name, counts in calls.items():
-        served = {label.split()[0] for label in counts if not label.startswith("add not fused") and not label.endswith("backward")}
+        served = {
+            label.split()[0]
+            for label in counts
+            if not label.startswith("add not fused") and not label.endswith("backward")
+        }
         assert served == {backend}, (name, counts)
 
 
@@ -126,6 +138,8 @@ def run_python(code, *arguments, **environment):
     """Runs code in a fresh process that can import the tests' modules, and returns what it printed."""
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": path, **environment}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env={**os.environ, "PYTHONPATH": path, **environment}, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -23,7 +23,9 @@ def test_a_folder(model_type, what, device, tmp_path, capsys):
     assert main([str(tmp_path), "--tokens", "3", "--device", device, "--dtype", "bfloat16"]) == 0
     printed = capsys.readouterr().out
     assert "5 norms patched" in printed and f"{device} with add" in printed
-    assert f"Outputs: identical ({what}, bfloat16 on {device}" in printed and re.search(r"Speed: \d+\.\d\dx stock", printed)
+    assert f"Outputs: identical ({what}, bfloat16 on {device}" in printed and re.search(
+        r"Speed: \d+\.\d\dx stock", printed
+    )
 
 
 @pytest.mark.hub
@@ -57,7 +59,8 @@ def test_a_model_that_cannot_be_loaded_gets_one_line(fault, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "millions"), [("llama-3.1-8b", 8030), ("qwen3-0.6b", 596), ("gemma-3-1b", 1000), ("bert-base", 109), ("smollm2-135m", 135)]
+    ("name", "millions"),
+    [("llama-3.1-8b", 8030), ("qwen3-0.6b", 596), ("gemma-3-1b", 1000), ("bert-base", 109), ("smollm2-135m", 135)],
 )
 def test_random_architectures_have_their_published_size(name, millions):
     assert round(random_model(name, torch.device("meta"), torch.bfloat16).num_parameters() / 1e6) == millions
@@ -85,7 +88,11 @@ def test_the_benchmark_writes_what_it_prints(tmp_path, capsys):
     assert main(["bench", "serving", "--only", "RMSNormQuant*", "--device", "cpu", "--json", str(path)]) == 0
     printed, written = capsys.readouterr().out, json.loads(path.read_text())
     assert written["versions"]["torch"] == torch.__version__ and written["hardware"]["cpu"]
-    assert {name: entry["identical"] for name, entry in written["cases"][0]["contenders"].items()} == {"stock": True, "ours": True, "copy": None}
+    assert {name: entry["identical"] for name, entry in written["cases"][0]["contenders"].items()} == {
+        "stock": True,
+        "ours": True,
+        "copy": None,
+    }
     assert main(["bench", "--load", str(path), "--plot", str(tmp_path / "chart.png")]) == 0
     assert capsys.readouterr().out == printed
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
@@ -105,10 +112,15 @@ def test_the_benchmark_checks_outputs_and_takes_turns():
 
 def test_stored_results_of_format_1_open():
     """Never write this file again: it stands for what users have stored. Its numbers are made up."""
-    assert "| a case | 2 µs ±25% | 6 µs ±17%, **4.00x** | 4 µs ±0%, **2.00x** ≠ | 1 µs ±0%, **50.0%** |" in results.markdown(results.load(STORED))
+    assert (
+        "| a case | 2 µs ±25% | 6 µs ±17%, **4.00x** | 4 µs ±0%, **2.00x** ≠ | 1 µs ±0%, **50.0%** |"
+        in results.markdown(results.load(STORED))
+    )
 
 
-@pytest.mark.parametrize(("content", "words"), [("", "not a results file"), ("[1]", "not a results file"), ('{"format": 2}', "newer")])
+@pytest.mark.parametrize(
+    ("content", "words"), [("", "not a results file"), ("[1]", "not a results file"), ('{"format": 2}', "newer")]
+)
 def test_other_files_are_refused(content, words, tmp_path, capsys):
     (tmp_path / "file.json").write_text(content)
     assert main(["bench", "--load", str(tmp_path / "file.json")]) == 2

@@ -61,7 +61,9 @@ def test_static_cache_generation(device, no_grad):
         counter = CompileCounter()
         model.forward = torch.compile(model.forward, backend=counter, fullgraph=True)
         options = {"min_new_tokens": 6, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
-        results.append(model.generate(tokens(device), cache_implementation="static", disable_compile=True, **options).logits)
+        results.append(
+            model.generate(tokens(device), cache_implementation="static", disable_compile=True, **options).logits
+        )
         compilations.append((counter.frame_count, counter.op_count))
     assert_same(*results)
     assert compilations[0] == compilations[1]
@@ -110,7 +112,9 @@ def test_every_direct_form_compiles(device, dynamic, no_grad):
     ).to(device)
     compiled = torch.compile(every_form, fullgraph=True, dynamic=dynamic)
     for rows in (5, 7):
-        x, residual, weight = (randn(*shape, dtype=torch.bfloat16, device=device) for shape in ((rows, 64), (rows, 64), (64,)))
+        x, residual, weight = (
+            randn(*shape, dtype=torch.bfloat16, device=device) for shape in ((rows, 64), (rows, 64), (64,))
+        )
         inputs = x, residual, weight, (randn(rows, 64, device=device) * 100).int(), torch.rand(rows, device=device)
         copies = copy.deepcopy(inputs)
         expected = every_form(modules, *copies)
@@ -119,12 +123,18 @@ def test_every_direct_form_compiles(device, dynamic, no_grad):
         assert_same(inputs, copies)
 
 
-@pytest.mark.parametrize("function", [ops.add_rms_norm, ops.add_layer_norm, lambda x, _, weight: [ops.rms_norm(x, weight)]])
+@pytest.mark.parametrize(
+    "function", [ops.add_rms_norm, ops.add_layer_norm, lambda x, _, weight: [ops.rms_norm(x, weight)]]
+)
 def test_gradients_through_compiled_operations(device, function):
-    leaves = [randn(*shape, dtype=torch.bfloat16, device=device).requires_grad_() for shape in ((5, 64), (5, 64), (64,))]
+    leaves = [
+        randn(*shape, dtype=torch.bfloat16, device=device).requires_grad_() for shape in ((5, 64), (5, 64), (64,))
+    ]
     seeds = [torch.randn_like(output) for output in function(*leaves)]
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
-    actual, expected = (torch.autograd.grad(each(*leaves), leaves, seeds, materialize_grads=True) for each in (compiled, function))
+    actual, expected = (
+        torch.autograd.grad(each(*leaves), leaves, seeds, materialize_grads=True) for each in (compiled, function)
+    )
     assert_same(actual, expected)
 
 
@@ -138,11 +148,44 @@ def test_opcheck(device):
     operators = torch.ops.hf_fastnorm
     for operator, arguments in [
         (operators.norm, (x, None, weight, None, None, "output variance", *Request("llama", 1e-6))),
-        (operators.norm, (x, tensor(5, 64, learns=True), weight, None, None, "output sum variance", *Request("gemma", 1e-6))),
-        (operators.norm, (x, tensor(5, 64), weight, tensor(64, learns=True), None, "output sum mean rstd", *Request("layer", 1e-5))),
-        (operators.norm, (transposed, None, tensor(64), None, None, "output found_scale", *Request("int8_finding_scale", 1e-6))),
-        (operators.norm_into, (None, None, tensor(64), None, None, tensor(5, 64), tensor(5, 64), "x=output residual=sum", *Request("gemma", 1e-6))),
-        (operators.rms_backward, (tensor(5, 64), tensor(5, 64), tensor(5, 1).abs(), None, tensor(64), "input_grad weight_grad", *Request("llama", 1e-6))),
+        (
+            operators.norm,
+            (x, tensor(5, 64, learns=True), weight, None, None, "output sum variance", *Request("gemma", 1e-6)),
+        ),
+        (
+            operators.norm,
+            (x, tensor(5, 64), weight, tensor(64, learns=True), None, "output sum mean rstd", *Request("layer", 1e-5)),
+        ),
+        (
+            operators.norm,
+            (transposed, None, tensor(64), None, None, "output found_scale", *Request("int8_finding_scale", 1e-6)),
+        ),
+        (
+            operators.norm_into,
+            (
+                None,
+                None,
+                tensor(64),
+                None,
+                None,
+                tensor(5, 64),
+                tensor(5, 64),
+                "x=output residual=sum",
+                *Request("gemma", 1e-6),
+            ),
+        ),
+        (
+            operators.rms_backward,
+            (
+                tensor(5, 64),
+                tensor(5, 64),
+                tensor(5, 1).abs(),
+                None,
+                tensor(64),
+                "input_grad weight_grad",
+                *Request("llama", 1e-6),
+            ),
+        ),
         (RMS_NORM, (transposed, transposed * 2, tensor(64), "llama", 1e-6, None, True)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

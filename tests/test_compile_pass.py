@@ -47,7 +47,10 @@ def test_every_spelling_gives_eagers_bits(device, dtype, weight_is_float32, no_g
 
 
 def test_a_diffusion_transformers_heads(device, no_grad):
-    x, weight = randn(1, 4096, 24, 128, dtype=torch.bfloat16, device=device), randn(128, dtype=torch.bfloat16, device=device)
+    x, weight = (
+        randn(1, 4096, 24, 128, dtype=torch.bfloat16, device=device),
+        randn(128, dtype=torch.bfloat16, device=device),
+    )
     result, count = compiled_call(lambda x: eager_rms_norm(x.transpose(1, 2), weight, rounding="t5"), x)
     assert count == 1
     assert_same(result, eager_rms_norm(x.transpose(1, 2), weight, rounding="t5"))
@@ -131,7 +134,9 @@ def test_near_misses_are_left_alone(device, no_grad):
     torch.testing.assert_close(results, near_misses(x, weight))
 
 
-@pytest.mark.parametrize(("model_type", "norms", "dynamic"), [("llama", 5, True), ("gemma3_text", 13, False), ("olmo2", 9, False)])
+@pytest.mark.parametrize(
+    ("model_type", "norms", "dynamic"), [("llama", 5, True), ("gemma3_text", 13, False), ("olmo2", 9, False)]
+)
 def test_every_norm_of_a_model(model_type, norms, dynamic, device, no_grad):
     model = small_model(model_type, torch.bfloat16, device, use_cache=False)
     with served_by(device, count=norms):
@@ -143,7 +148,11 @@ def test_every_norm_of_a_model(model_type, norms, dynamic, device, no_grad):
 @pytest.mark.parametrize("input_learns", [False, True])
 def test_training_graphs_stay_correct(device, input_learns):
     layer = Layer().to(device)
-    twin, x, residual = copy.deepcopy(layer), randn(5, 128, device=device).requires_grad_(input_learns), randn(5, 128, device=device)
+    twin, x, residual = (
+        copy.deepcopy(layer),
+        randn(5, 128, device=device).requires_grad_(input_learns),
+        randn(5, 128, device=device),
+    )
     found = []
     for module, outputs in ((twin, compiled_call(twin, x, residual)[0]), (layer, layer(x, residual))):
         loss = sum(output.sin().sum() for output in outputs)
@@ -173,5 +182,8 @@ def test_processes_that_share_a_cache_get_their_own_graphs(tmp_path):
         from hf_fastnorm import compile, direct
         print(compile.replaced_norms(), direct.calls["cpu"], counters["inductor"]["fxgraph_cache_hit"])
     """
-    printed = [run_python(code, name, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).split() for name in ["hf_fastnorm", "inductor"] * 2]
+    printed = [
+        run_python(code, name, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).split()
+        for name in ["hf_fastnorm", "inductor"] * 2
+    ]
     assert printed == [["1", "1", "0"], ["0", "0", "0"], ["1", "1", "1"], ["0", "0", "1"]]

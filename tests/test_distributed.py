@@ -49,8 +49,14 @@ def check_training(wrap, dtype):
 def check_tensor_parallel(mesh):
     def split(model):
         for layer in model.model.layers:
-            plan = {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel(), "mlp.down_proj": RowwiseParallel()}
-            plan |= {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"} | {"self_attn.o_proj": RowwiseParallel()}
+            plan = {
+                "mlp.gate_proj": ColwiseParallel(),
+                "mlp.up_proj": ColwiseParallel(),
+                "mlp.down_proj": RowwiseParallel(),
+            }
+            plan |= {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"} | {
+                "self_attn.o_proj": RowwiseParallel()
+            }
             parallelize_module(layer, mesh, plan)
         parallelize_module(model.model.norm, mesh, SequenceParallel())
         head = ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate())

@@ -29,7 +29,10 @@ def test_pipeline():
 def test_sentence_transformers():
     from sentence_transformers import SentenceTransformer
 
-    model, sentences = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu"), ["One.", "And another."]
+    model, sentences = (
+        SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu"),
+        ["One.", "And another."],
+    )
     expected = model.encode(sentences, convert_to_tensor=True)
     assert_same(patch_model(model).encode(sentences, convert_to_tensor=True), expected)
     assert_on_kernels(model, "cpu")
@@ -42,7 +45,9 @@ def test_peft_with_modules_to_save(order, device):
 
     def wrapped(model):
         torch.manual_seed(1)
-        config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False, modules_to_save=["post_attention_layernorm"])
+        config = LoraConfig(
+            target_modules=["q_proj"], init_lora_weights=False, modules_to_save=["post_attention_layernorm"]
+        )
         model = get_peft_model(model, config)
         for name, parameter in model.named_parameters():
             if "modules_to_save" in name:
@@ -92,7 +97,9 @@ def test_offload(order, where, device, tmp_path):
 
 def test_loading_with_a_device_map(device, tmp_path):
     small_model("llama").save_pretrained(tmp_path)
-    model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device_map(device), offload_folder=tmp_path / "offload")
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map=device_map(device), offload_folder=tmp_path / "offload"
+    )
     assert verify(patch_model(model), tokens(device)).identical
     assert_on_kernels(model, device)
 

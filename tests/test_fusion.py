@@ -137,7 +137,8 @@ def test_written_forms(cls, fused_calls):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["llama", "qwen3", "gemma2", "gemma3_text", "gpt2", "whisper", "distilbert", "mpnet", "albert", "bart"]
+    "model_type",
+    ["llama", "qwen3", "gemma2", "gemma3_text", "gpt2", "whisper", "distilbert", "mpnet", "albert", "bart"],
 )
 def test_model_families(model_type):
     model, inputs = build(model_type, torch.float32, "cpu")
@@ -147,11 +148,25 @@ def test_model_families(model_type):
 
 def test_vision_speech_and_cross_attention(device):
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    whisper = {"d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_attention_heads": 4, "decoder_attention_heads": 4}
+    whisper = {
+        "d_model": 64,
+        "encoder_layers": 2,
+        "decoder_layers": 2,
+        "encoder_attention_heads": 4,
+        "decoder_attention_heads": 4,
+    }
     cases = [
         (ViTConfig(**sizes, intermediate_size=64, image_size=32), {"pixel_values": randn(2, 3, 32, 32)}, 2),
-        (GPT2Config(**sizes, add_cross_attention=True), {"input_ids": tokens(), "encoder_hidden_states": randn(2, 3, 64)}, 2),
-        (WhisperConfig(**whisper, max_source_positions=10), {"input_features": randn(2, 80, 20), "decoder_input_ids": tokens()}, 4),
+        (
+            GPT2Config(**sizes, add_cross_attention=True),
+            {"input_ids": tokens(), "encoder_hidden_states": randn(2, 3, 64)},
+            2,
+        ),
+        (
+            WhisperConfig(**whisper, max_source_positions=10),
+            {"input_features": randn(2, 80, 20), "decoder_input_ids": tokens()},
+            4,
+        ),
     ]
     for config, inputs, least in cases:
         model = patch_model(randomise_norms(AutoModel.from_config(config)).to(device).eval())
@@ -164,7 +179,9 @@ def test_vision_speech_and_cross_attention(device):
     [
         lambda norm: norm.register_forward_hook(lambda module, args, output: output * 2),
         lambda norm: norm.register_forward_pre_hook(lambda module, args: args[0].mul_(2) + 1),
-        lambda norm: nn.modules.module.register_module_forward_hook(lambda module, args, out: out * 2 if module is norm else out),
+        lambda norm: nn.modules.module.register_module_forward_hook(
+            lambda module, args, out: out * 2 if module is norm else out
+        ),
     ],
     ids=["after", "before", "global"],
 )

@@ -149,8 +149,14 @@ def test_offsets_past_32_bits(form, width):
     total = ends(x) + ends(x)
     for backend in BACKENDS:
         with served_by(backend, count=2):
-            assert_same([ends(each) for each in ops.add_rms_norm(x, x, weight, backend=backend)], (eager_rms_norm(total, weight), total))
-            assert_same(ends(ops.add_layer_norm(x, x, weight, weight, backend=backend)[0]), eager_layer_norm(total, weight, weight))
+            assert_same(
+                [ends(each) for each in ops.add_rms_norm(x, x, weight, backend=backend)],
+                (eager_rms_norm(total, weight), total),
+            )
+            assert_same(
+                ends(ops.add_layer_norm(x, x, weight, weight, backend=backend)[0]),
+                eager_layer_norm(total, weight, weight),
+            )
 
     with torch.enable_grad():
         leaf, small, before = x.detach().requires_grad_(), ends(x).requires_grad_(), direct.calls["cuda backward"]

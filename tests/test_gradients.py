@@ -60,7 +60,10 @@ def check_added(x, residual, weight, rounding="llama", uses=(True, True), label=
         total = x + residual
         return eager_rms_norm(total, weight, rounding=rounding), total
 
-    seeds = [torch.randn_like(output) if used else None for output, used in zip(eager(x, residual, weight), uses, strict=True)]
+    seeds = [
+        torch.randn_like(output) if used else None
+        for output, used in zip(eager(x, residual, weight), uses, strict=True)
+    ]
     label = label or (f"{x.device.type} backward" if uses[0] else x.device.type)
     check(lambda *leaves: ops.add_rms_norm(*leaves, rounding=rounding), eager, (x, residual, weight), seeds, label)
 
@@ -74,7 +77,9 @@ def test_every_recipe_and_pair_of_dtypes(device, rounding, dtype):
         check_added(x, residual, weight, rounding)
 
 
-@pytest.mark.parametrize("shape", [(64,), (1, 3), (1, 4096), (3, 96), (5, 769), (9, 1152), (300, 576), (20, 8192)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(64,), (1, 3), (1, 4096), (3, 96), (5, 769), (9, 1152), (300, 576), (20, 8192)], ids=str
+)
 def test_shapes(device, shape):
     x, residual, weight = (learning(*each, device=device) for each in (shape, shape, shape[-1:]))
     check_plain(x, weight)
@@ -82,15 +87,21 @@ def test_shapes(device, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1021, 128), (70001, 128), (3, 1000, 576), (5000, 1024), (16384, 4096), (2050, 8192)], ids=str)
-@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, "llama"), (torch.bfloat16, "llama"), (torch.bfloat16, "gemma")])
+@pytest.mark.parametrize(
+    "shape", [(1021, 128), (70001, 128), (3, 1000, 576), (5000, 1024), (16384, 4096), (2050, 8192)], ids=str
+)
+@pytest.mark.parametrize(
+    ("dtype", "rounding"), [(torch.float32, "llama"), (torch.bfloat16, "llama"), (torch.bfloat16, "gemma")]
+)
 def test_weight_gradients_of_many_rows(shape, dtype, rounding):
     x, weight = learning(*shape, dtype=dtype, device="cuda"), learning(shape[-1], dtype=dtype, device="cuda")
     check_plain(x, weight, rounding, label="cuda summing backward")
     check_added(x, x.flip(0), weight, rounding, label="cuda")
     if x.ndim == 3:
         check_plain(x.transpose(0, 1), weight, rounding, label="cuda summing backward")
-        check_plain(x, weight, rounding, x.detach().transpose(0, 1).contiguous().transpose(0, 1), "cuda summing backward")
+        check_plain(
+            x, weight, rounding, x.detach().transpose(0, 1).contiguous().transpose(0, 1), "cuda summing backward"
+        )
 
 
 @pytest.mark.parametrize("uses", [(True, False), (False, True), (True, True)], ids=["output", "sum", "both"])
@@ -129,7 +140,13 @@ def test_layer_norm(device, dtype):
     leaves = [learning(*shape, dtype=dtype, device=device) for shape in ((20, 200), (20, 200), (200,), (200,))]
     seeds = [randn(20, 200, dtype=dtype, device=device) for _ in range(2)]
     check(ops.add_layer_norm, eager, leaves, seeds, device)
-    check(lambda *given: [ops.layer_norm(*given)], lambda *given: [eager_layer_norm(*given)], leaves[1:], seeds[:1], device)
+    check(
+        lambda *given: [ops.layer_norm(*given)],
+        lambda *given: [eager_layer_norm(*given)],
+        leaves[1:],
+        seeds[:1],
+        device,
+    )
 
 
 @pytest.mark.parametrize("kind", ["rms", "layer"])
@@ -152,7 +169,10 @@ def test_second_derivatives(device, kind):
 
 
 def test_only_the_input_and_one_float_a_row_are_saved(device):
-    x, weight = learning(20, 256, dtype=torch.bfloat16, device=device), learning(256, dtype=torch.bfloat16, device=device)
+    x, weight = (
+        learning(20, 256, dtype=torch.bfloat16, device=device),
+        learning(256, dtype=torch.bfloat16, device=device),
+    )
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         ops.rms_norm(x, weight)

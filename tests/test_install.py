@@ -50,7 +50,9 @@ def test_without_nvrtc_or_triton():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has two instruction sets")
 def test_a_processor_without_avx2():
-    tests = [str(Path(__file__).with_name(name)) for name in ("test_kernels.py", "test_serving.py", "test_gradients.py")]
+    tests = [
+        str(Path(__file__).with_name(name)) for name in ("test_kernels.py", "test_serving.py", "test_gradients.py")
+    ]
     printed = run_python(
         """
         import sys, pytest, torch

@@ -17,7 +17,10 @@ def check_rms(x, weight, backend, residual=None, eps=1e-6, rounding="llama"):
     before = [tensor.clone() for tensor in (x, weight, residual) if tensor is not None]
     with served_by(backend):
         if residual is None:
-            assert_same(ops.rms_norm(x, weight, eps, rounding=rounding, backend=backend), eager_rms_norm(x, weight, eps, rounding))
+            assert_same(
+                ops.rms_norm(x, weight, eps, rounding=rounding, backend=backend),
+                eager_rms_norm(x, weight, eps, rounding),
+            )
         else:
             total = x + residual
             expected = eager_rms_norm(total, weight, eps, rounding), total

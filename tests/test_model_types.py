@@ -66,4 +66,8 @@ def test_gradients(model_type, dtype):
         pytest.skip(f"the stock model does not train: {error}")
     assert_same(gradients(patched), expected)
     calls = all_calls(patched)
-    assert not calls or any(label.startswith("cpu") for label in calls) or all("no exact backward" in label for label in calls)
+    assert (
+        not calls
+        or any(label.startswith("cpu") for label in calls)
+        or all("no exact backward" in label for label in calls)
+    )

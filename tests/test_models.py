@@ -17,7 +17,11 @@ from hf_fastnorm import report
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
-DECODING = {"greedy": {"do_sample": False}, "sampled": {"do_sample": True}, "beam": {"do_sample": False, "num_beams": 3}}
+DECODING = {
+    "greedy": {"do_sample": False},
+    "sampled": {"do_sample": True},
+    "beam": {"do_sample": False, "num_beams": 3},
+}
 SENTENCES = ["The same bits, only sooner.", "A second sentence, which is longer than the first one was."]
 
 
@@ -25,7 +29,9 @@ def assert_same_generation(stock, patched, inputs, **options):
     results = []
     for model in (stock, patched):
         torch.manual_seed(1)
-        generated = model.generate(**inputs, **options, min_new_tokens=8, max_new_tokens=8, output_logits=True, return_dict_in_generate=True)
+        generated = model.generate(
+            **inputs, **options, min_new_tokens=8, max_new_tokens=8, output_logits=True, return_dict_in_generate=True
+        )
         results.append((generated.sequences, *generated.logits))
     assert len(results[0]) == 9
     assert_same(*results)

@@ -17,7 +17,10 @@ SIZES = [(1, 4096), (1000, 64), (1000, 4096), (3, 769), (1000, 1152), (9, 65536)
 
 
 def forward_variant(recipe, dtype, width, adds, aligned):
-    dtypes = {"x": torch.int32 if recipe.add == "scaled_input" and recipe.rounding == "fp32" else dtype, "weight": dtype}
+    dtypes = {
+        "x": torch.int32 if recipe.add == "scaled_input" and recipe.rounding == "fp32" else dtype,
+        "weight": dtype,
+    }
     if adds or recipe.add != "rounded":
         dtypes["residual"] = dtype
     if recipe.gate != "none":
@@ -70,7 +73,11 @@ def test_every_launch_shape_meets_the_kernels_assumptions():
         variant = forward_variant(recipe, dtype, width, adds=True, aligned=True)
         order = order_of(variant, rows)
         shape = shape_of(variant, order, rows)
-        step, block, lanes = shape.threads * shape.vector, shape.threads * shape.rows_per_block, order.lanes * order.groups
+        step, block, lanes = (
+            shape.threads * shape.vector,
+            shape.threads * shape.rows_per_block,
+            order.lanes * order.groups,
+        )
         case = recipe, dtype, width, rows, shape
         assert width % shape.vector == 0 and block % 32 == 0 and block <= 1024 and shape.least_blocks >= 1, case
         if shape.vector < order.lane_vector:

@@ -32,7 +32,10 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def snapshot(model):
-    return [(name, type(module), {key: id(value) for key, value in vars(module).items()}) for name, module in model.named_modules()]
+    return [
+        (name, type(module), {key: id(value) for key, value in vars(module).items()})
+        for name, module in model.named_modules()
+    ]
 
 
 def assert_same_logits(patched, stock, device="cpu"):
@@ -43,10 +46,15 @@ def test_parameters_hooks_and_names_are_untouched():
     model, seen = small_model("llama"), []
     model.model.norm.register_forward_hook(lambda *_: seen.append(1))
     parameters, state = list(model.parameters()), model.state_dict()
-    names, signature = [type(module).__name__ for module in model.modules()], inspect.signature(model.model.layers[0].forward)
+    names, signature = (
+        [type(module).__name__ for module in model.modules()],
+        inspect.signature(model.model.layers[0].forward),
+    )
     assert patch_model(model) is model
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-    assert {name: value.data_ptr() for name, value in model.state_dict().items()} == {name: value.data_ptr() for name, value in state.items()}
+    assert {name: value.data_ptr() for name, value in model.state_dict().items()} == {
+        name: value.data_ptr() for name, value in state.items()
+    }
     assert [type(module).__name__ for module in model.modules()] == names
     assert inspect.signature(model.model.layers[0].forward) == signature
     assert not seen and "hf_fastnorm" in repr(model.model.norm)
@@ -56,7 +64,11 @@ def test_parameters_hooks_and_names_are_untouched():
 
 def test_only_this_model_changes():
     def transformers_state():
-        return dict(vars(modeling_llama)), dict(vars(modeling_llama.LlamaRMSNorm)), dict(vars(modeling_llama.LlamaDecoderLayer))
+        return (
+            dict(vars(modeling_llama)),
+            dict(vars(modeling_llama.LlamaRMSNorm)),
+            dict(vars(modeling_llama.LlamaDecoderLayer)),
+        )
 
     other, model = small_model("llama"), small_model("llama")
     before, other_before = transformers_state(), snapshot(other)
@@ -231,7 +243,9 @@ def test_inference_mode_and_a_default_device(device):
 
 
 def test_eight_threads_on_one_model(device):
-    stock, patched = with_patched_copy(randomise_norms(nn.Sequential(modeling_llama.LlamaRMSNorm(208), nn.LayerNorm(208))).to(device))
+    stock, patched = with_patched_copy(
+        randomise_norms(nn.Sequential(modeling_llama.LlamaRMSNorm(208), nn.LayerNorm(208))).to(device)
+    )
     inputs = [randn(1 + index % 5 * 100, 208, device=device) for index in range(400)]
     with ThreadPoolExecutor(8) as pool:
         assert_same(list(pool.map(torch.no_grad()(patched), inputs)), [stock(x) for x in inputs])
@@ -257,7 +271,12 @@ def test_verify_leaves_everything_as_it_was():
     for model in (small_model("bert").train(), patch_model(small_model("bert").train())):
         before, state = snapshot(model), torch.get_rng_state()
         verdict = verify(model, tokens())
-        assert (verdict.identical, verdict.max_abs_diff, verdict.first_difference, verdict.stock_repeats) == (True, 0.0, None, True)
+        assert (verdict.identical, verdict.max_abs_diff, verdict.first_difference, verdict.stock_repeats) == (
+            True,
+            0.0,
+            None,
+            True,
+        )
         assert snapshot(model) == before and torch.equal(torch.get_rng_state(), state)
 
 

@@ -74,19 +74,36 @@ def test_recipes(name, device, dtype, no_grad):
     make, words = NORMS[name]
     stock, patched = with_patched_copy(randomised(make()).to(device, dtype))
     assert words.lower() in report(patched).patched[""].lower()
-    for x in (randn(7, 3, WIDTH, dtype=dtype, device=device), randn(3, 2, WIDTH, dtype=dtype, device=device).transpose(0, 1)):
+    for x in (
+        randn(7, 3, WIDTH, dtype=dtype, device=device),
+        randn(3, 2, WIDTH, dtype=dtype, device=device).transpose(0, 1),
+    ):
         assert_same(patched(x), stock(x))
     assert_on_kernels(patched, device)
 
 
-WITH_BACKWARD = ["llama", "gemma", "t5", "olmo2", "gemma3n", "weightless", "olmo", "nemotron", "nn.LayerNorm", "nn.RMSNorm"]
+WITH_BACKWARD = [
+    "llama",
+    "gemma",
+    "t5",
+    "olmo2",
+    "gemma3n",
+    "weightless",
+    "olmo",
+    "nemotron",
+    "nn.LayerNorm",
+    "nn.RMSNorm",
+]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("name", NORMS)
 def test_gradients_of_recipes(name, device, dtype):
     stock, patched = with_patched_copy(randomised(NORMS[name][0]()).to(device, dtype))
-    x, grad = randn(7, 3, WIDTH, dtype=dtype, device=device).requires_grad_(), randn(7, 3, WIDTH, dtype=dtype, device=device)
+    x, grad = (
+        randn(7, 3, WIDTH, dtype=dtype, device=device).requires_grad_(),
+        randn(7, 3, WIDTH, dtype=dtype, device=device),
+    )
 
     def gradients(model):
         found = torch.autograd.grad(model(x) + x, [x, *model.parameters()], grad, allow_unused=True)
@@ -137,10 +154,16 @@ IMPOSTORS = {
     "only the rsqrt": (lambda self, x: torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6), "no known recipe"),
     "divides": (lambda self, x: self.gain * (x / (x.pow(2).mean(-1, keepdim=True) + 1e-6).sqrt()), "no known recipe"),
     "sums": (lambda self, x: self.gain * x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + 1e-6), "no known recipe"),
-    "other axis": (lambda self, x: self.gain * (x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6)), "no known recipe"),
+    "other axis": (
+        lambda self, x: self.gain * (x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6)),
+        "no known recipe",
+    ),
     "other offset": (lambda self, x: (unit(x, 1e-6) * (2.0 + self.gain.float())).to(x.dtype), "no known recipe"),
     "clamps": (lambda self, x: eager_rms_norm(x, self.gain).clamp(-1e4, 1e4), "clamp"),
-    "reads values": (lambda self, x: x if x.abs().max() > 100 else eager_rms_norm(x, self.gain), "depends on the values"),
+    "reads values": (
+        lambda self, x: x if x.abs().max() > 100 else eager_rms_norm(x, self.gain),
+        "depends on the values",
+    ),
     "drops out": (lambda self, x: F.dropout(eager_rms_norm(x, self.gain), 0.1), "random numbers"),
     "writes its input": (lambda self, x: eager_rms_norm(x.mul_(1), self.gain), "writes to its input"),
     "returns two": (lambda self, x: (eager_rms_norm(x, self.gain), x), "returns a tuple"),
@@ -173,7 +196,12 @@ def test_code_that_branches_on_how_it_is_called(no_grad):
         return eager_rms_norm(x, self.gain, rounding="fp32" if x.ndim == 4 else "llama")
 
     stock, patched = with_patched_copy(module_of(forward).bfloat16())
-    for shape, dtype in [((2, 3), torch.bfloat16), ((2, 3), torch.float16), ((3,), torch.bfloat16), ((2, 2, 3), torch.bfloat16)]:
+    for shape, dtype in [
+        ((2, 3), torch.bfloat16),
+        ((2, 3), torch.float16),
+        ((3,), torch.bfloat16),
+        ((2, 2, 3), torch.bfloat16),
+    ]:
         x = randn(*shape, WIDTH, dtype=dtype)
         assert_same(patched(x), stock(x))
     assert all_calls(patched)["cpu"] == 2
@@ -184,7 +212,9 @@ def test_settings_are_read_at_call_time(no_grad):
         output = eager_rms_norm(x, self.gain if self.scaled else None, self.config.epsilon)
         return output * 2 if self.training else output
 
-    stock, patched = with_patched_copy(module_of(forward, scaled=True, config=types.SimpleNamespace(epsilon=1e-6)).eval())
+    stock, patched = with_patched_copy(
+        module_of(forward, scaled=True, config=types.SimpleNamespace(epsilon=1e-6)).eval()
+    )
     x = randn(3, WIDTH)
     for change in (
         lambda module: None,

@@ -125,7 +125,9 @@ def test_quantising_functions(make, device, codes):
     values = unit(total, 1e-6) * weight
     scale = values.abs().amax(-1, keepdim=True) / torch.tensor(127.0 if codes == torch.int8 else 448.0, device=device)
     with served_by(device, count=3):
-        assert_values(ops.add_rms_norm_quant(x, residual, weight, dtype=codes), (to_codes(values / scale, codes), scale, total))
+        assert_values(
+            ops.add_rms_norm_quant(x, residual, weight, dtype=codes), (to_codes(values / scale, codes), scale, total)
+        )
         for given in (scale / 3, torch.tensor(0.02, device=device)):
             actual, returned = ops.rms_norm_quant(total, weight, dtype=codes, scale=given)
             assert returned is given
@@ -144,7 +146,9 @@ def test_every_float8_rounding(device):
     weight = torch.arange(-(2**15), 2**15, dtype=torch.int32, device=device).short().view(torch.bfloat16).float()
     for part in weight.view(16, -1):
         with served_by(device):
-            codes, _ = ops.rms_norm_quant(torch.ones(1, 4096, device=device), part, 0.0, dtype=torch.float8_e4m3fn, scale=1.0)
+            codes, _ = ops.rms_norm_quant(
+                torch.ones(1, 4096, device=device), part, 0.0, dtype=torch.float8_e4m3fn, scale=1.0
+            )
         assert_same(codes[0], to_codes(part, torch.float8_e4m3fn))
 
 

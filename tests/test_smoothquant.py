@@ -14,7 +14,7 @@ CALIBRATION = [
     "Photosynthesis turns light, water and carbon dioxide into sugar and oxygen.",
     "She asked whether the train to Lyon would leave before nine o'clock.",
 ]
-HELD_OUT = "A small team wrote a faster kernel, and then they checked every bit of its output against the original, twice over."
+HELD_OUT = "A small team wrote a faster kernel, and checked every bit of its output against the original, twice over."
 
 
 def to_int8(values, scale):
@@ -24,7 +24,11 @@ def to_int8(values, scale):
 @pytest.mark.hub
 def test_an_mlp_block_in_int8(no_grad):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(SMOLLM).float().model, AutoTokenizer.from_pretrained(SMOLLM)
-    norm, mlp, next_norm = model.layers[6].post_attention_layernorm, model.layers[6].mlp, model.layers[7].input_layernorm
+    norm, mlp, next_norm = (
+        model.layers[6].post_attention_layernorm,
+        model.layers[6].mlp,
+        model.layers[7].input_layernorm,
+    )
     seen = []
     with norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
         for text in (*CALIBRATION, HELD_OUT):
@@ -43,7 +47,9 @@ def test_an_mlp_block_in_int8(no_grad):
     last = serving.DequantAddResidualRMSNormQuant(576, down_scale.item(), eps=next_norm.variance_epsilon)
     last.weight.copy_(next_norm.weight / next_scales)
     with served_by("cpu", count=2):
-        projected = torch._int_mm(first(residual), to_int8(matrix, matrix_scale[:, None]).T) * (input_scale * matrix_scale)
+        projected = torch._int_mm(first(residual), to_int8(matrix, matrix_scale[:, None]).T) * (
+            input_scale * matrix_scale
+        )
         gate, up = projected.chunk(2, -1)
         hidden = F.silu(gate) * up
         token_scale = hidden.abs().amax(-1) / 127

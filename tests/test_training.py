@@ -72,7 +72,9 @@ def test_trainer_with_lora(reentrant, tmp_path):
 
     base = AutoModelForCausalLM.from_pretrained(SMOLLM).float()
     base.enable_input_require_grads()
-    stock, patched = with_patched_copy(get_peft_model(base, LoraConfig(target_modules=["q_proj", "v_proj"], lora_dropout=0.1)))
+    stock, patched = with_patched_copy(
+        get_peft_model(base, LoraConfig(target_modules=["q_proj", "v_proj"], lora_dropout=0.1))
+    )
     data = [{"input_ids": row, "labels": row} for row in tokens(batch=20, length=6) * 37]
     losses = []
     for model in (stock, patched):

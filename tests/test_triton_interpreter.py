@@ -15,7 +15,8 @@ def test_models_run_on_the_interpreted_kernels():
 
         for model_type in ("llama", "gemma3_text", "bert"):
             for dtype, tolerance in ((torch.float32, 1e-5), (torch.float16, 2e-2)):
-                stock, patched = with_patched_copy(small_model(model_type, dtype), backend="triton", numerics="batch_invariant")
+                model = small_model(model_type, dtype)
+                stock, patched = with_patched_copy(model, backend="triton", numerics="batch_invariant")
                 with torch.no_grad():
                     torch.testing.assert_close(patched(tokens())[0], stock(tokens())[0], atol=tolerance, rtol=tolerance)
                 print(*sorted(label for label in all_calls(patched) if not label.startswith("add not fused")), sep=", ")
@@ -55,13 +56,14 @@ def test_the_order_of_the_sum_is_eager_cudas():
             return in_halves([in_halves(totals[group * lanes : (group + 1) * lanes]) for group in range(groups)])
 
         for rows, width in [(1, 4096), (3, 17), (9, 96), (5, 769), (20, 1152), (17, 8192)]:
-            tensors = {"x": torch.randn(rows, width), "output": torch.empty(rows, width), "variance": torch.empty(rows, 1)}
-            operands = {name: layout.operand_in((rows, width), t.dtype, t.shape, t.stride()) for name, t in tensors.items()}
-            geometry = layout.geometry_of((rows, width), operands, (width, 1))
-            variant = Variant(Recipe(), (("x", torch.float32), ("output", torch.float32)), width, aligned=False, exact=True)
-            triton.build(variant, rows, torch.device("cpu")).bind(geometry, 0.0, 1.0)(*tensors.values())
-            totals = [one_by_one(terms, row, mean_order(rows, width)) for row, terms in enumerate(tensors["x"].square().numpy())]
-            print(torch.equal(tensors["variance"][:, 0], torch.tensor(totals) * geometry.mean_factor(width)))
+            x, variance = torch.randn(rows, width), torch.empty(rows, 1)
+            tensors = {"x": x, "output": torch.empty_like(x), "variance": variance}
+            operands = {name: layout.operand_in(x.shape, t.dtype, t.shape, t.stride()) for name, t in tensors.items()}
+            geometry = layout.geometry_of(x.shape, operands, x.stride())
+            variant = Variant(Recipe(), (("x", x.dtype), ("output", x.dtype)), width, aligned=False, exact=True)
+            triton.build(variant, rows, x.device).bind(geometry, 0.0, 1.0)(*tensors.values())
+            totals = [one_by_one(terms, row, mean_order(rows, width)) for row, terms in enumerate(x.square().numpy())]
+            print(torch.equal(variance[:, 0], torch.tensor(totals) * geometry.mean_factor(width)))
         """,
         TRITON_INTERPRET="1",
     )

@@ -113,7 +113,8 @@ struct Float8 {
   static INLINE Raw encode(Floats values) {
     const Floats size = magnitude(values);
     const Bits code = small_float_code<3, 7>(select(size < kLargest, size, splat(kLargest)));
-    return __builtin_convertvector(narrow(select(size != size, Bits{} + 0x7f, code) | ((Bits)values >> 24 & 0x80)), Bytes);
+    return __builtin_convertvector(narrow(select(size != size, Bits{} + 0x7f, code) | ((Bits)values >> 24 & 0x80)),
+                                   Bytes);
   }
 };
 

@@ -112,7 +112,8 @@ PyObject* launch(PyObject* capsule, PyObject* const* tensors, Py_ssize_t count) 
   Py_RETURN_TRUE;
 }
 
-PyMethodDef launch_method = {"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(launch)), METH_FASTCALL, nullptr};
+PyMethodDef launch_method = {"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(launch)), METH_FASTCALL,
+                             nullptr};
 
 template <class Struct>
 bool unpack(PyObject* bytes, Struct& into) {
@@ -135,7 +136,8 @@ PyObject* bind(PyObject*, PyObject* parameters) {
   binding->alignment_masks.assign(PyBytes_AS_STRING(masks), PyBytes_GET_SIZE(masks));
   binding->ask.reset(Py_NewRef(ask));
 
-  const Owned capsule(PyCapsule_New(static_cast<Binding*>(binding.get()), nullptr, [](PyObject* self) { delete binding_in(self); }));
+  const Owned capsule(
+      PyCapsule_New(static_cast<Binding*>(binding.get()), nullptr, [](PyObject* self) { delete binding_in(self); }));
   if (!capsule) return nullptr;
   binding.release();
   return PyCFunction_New(&launch_method, capsule.get());

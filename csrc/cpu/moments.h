@@ -24,8 +24,9 @@ constexpr int kChunk = 16;
 // Welford's update over `count` vectors that lie `stride` columns apart.
 template <int Rows>
 INLINE Moments<Rows> chunk_moments(const float* const* rows, Index column, Index count, Index stride) {
-  static constexpr float kShares[kChunk] = {1.f,     1.f / 2,  1.f / 3,  1.f / 4,  1.f / 5,  1.f / 6,  1.f / 7,  1.f / 8,
-                                            1.f / 9, 1.f / 10, 1.f / 11, 1.f / 12, 1.f / 13, 1.f / 14, 1.f / 15, 1.f / 16};
+  static constexpr float kShares[kChunk] = {1.f,      1.f / 2,  1.f / 3,  1.f / 4,  1.f / 5,  1.f / 6,
+                                            1.f / 7,  1.f / 8,  1.f / 9,  1.f / 10, 1.f / 11, 1.f / 12,
+                                            1.f / 13, 1.f / 14, 1.f / 15, 1.f / 16};
   Moments<Rows> chunk;
   chunk.count = count;
   for (Index step = 0; step < count; ++step, column += stride) {

@@ -20,7 +20,8 @@ class RmsBackward : Workspace {
     });
 
     const float rstd_grad = row_sum(width, [=](Index column) INLINED { return at(unit_grad, column) * at(x, column); });
-    const float variance_grad = row.has(kSlope) ? rstd_grad * row.scalar(kSlope) : -0.5f * rstd_grad * (rstd * rstd * rstd);
+    const float variance_grad =
+        row.has(kSlope) ? rstd_grad * row.scalar(kSlope) : -0.5f * rstd_grad * (rstd * rstd * rstd);
     row.report(kVarianceGrad, variance_grad);
     const float square_grad = variance_grad / width;
     const auto scaled = [=](Index column) INLINED { return at(unit_grad, column) * rstd; };
@@ -41,7 +42,8 @@ class RmsBackward : Workspace {
           return Input::round(at(sum_grad, column) + Input::round(scaled(column))) + Input::round(measured(column));
         });
       } else {
-        write_as<Input>(row, kInputGrad, [=](Index column) INLINED { return at(sum_grad, column) + Input::round(both(column)); });
+        write_as<Input>(row, kInputGrad,
+                        [=](Index column) INLINED { return at(sum_grad, column) + Input::round(both(column)); });
       }
     });
   }

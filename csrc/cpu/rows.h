@@ -15,7 +15,11 @@ class Workspace {
   const Index width;
 
   Workspace(const Job& job, float* scratch)
-      : options(job.options), arguments(job.arguments), width(job.options.width), free_(scratch), staging_(take_row()) {}
+      : options(job.options),
+        arguments(job.arguments),
+        width(job.options.width),
+        free_(scratch),
+        staging_(take_row()) {}
 
   float* take_row() {
     float* row = free_;
@@ -56,7 +60,8 @@ class Workspace {
   INLINE void write_as(const Row& row, int slot, Function vector_at) const {
     const Index size = sizeof(typename Type::Element), stride = row.column_stride(slot);
     char* elements = stride == size ? row.start(slot) : reinterpret_cast<char*>(staging_);
-    for_each_vector(width, [=](Index column, int count) INLINED { store<Type>(elements, column, vector_at(column), count); });
+    for_each_vector(width,
+                    [=](Index column, int count) INLINED { store<Type>(elements, column, vector_at(column), count); });
     if (stride != size) copy_strided(row.start(slot), stride, elements, size, size);
   }
 
@@ -81,7 +86,9 @@ class Workspace {
   // values = input + residual, rounded to the sum's format. In one pass where the two are alike.
   void read_sum(const Row& row, float* values) const {
     const Index size = bytes_of(options.sum), columns = width;
-    const auto plain = [&](Slot slot) { return options.formats[slot] == options.sum && row.column_stride(slot) == size; };
+    const auto plain = [&](Slot slot) {
+      return options.formats[slot] == options.sum && row.column_stride(slot) == size;
+    };
     if (!plain(kInput) || !plain(kResidual)) return add(view(row, kInput, values), row, kResidual, options.sum, values);
     const char *x = row.start(kInput), *residual = row.start(kResidual);
     with_type(options.sum, [=](auto type) INLINED {
@@ -101,7 +108,8 @@ class Workspace {
 
  private:
   char* copy_strided(char* to, Index to_stride, const char* from, Index from_stride, Index size) const {
-    for (Index column = 0; column < width; ++column) std::memcpy(to + column * to_stride, from + column * from_stride, size);
+    for (Index column = 0; column < width; ++column)
+      std::memcpy(to + column * to_stride, from + column * from_stride, size);
     return to;
   }
 
@@ -114,7 +122,8 @@ class Parameter {
  public:
   Parameter(Workspace& workspace, Slot slot, float if_absent, bool plus_one = false, Format rounding = Format::float32)
       : workspace_(workspace), slot_(slot), plus_one_(plus_one), rounding_(rounding), scratch_(workspace.take_row()) {
-    if (!workspace.arguments.data[slot]) fill(scratch_, workspace.width, [=](Index) INLINED { return splat(if_absent); });
+    if (!workspace.arguments.data[slot])
+      fill(scratch_, workspace.width, [=](Index) INLINED { return splat(if_absent); });
   }
 
   const float* of(const Row& row) {

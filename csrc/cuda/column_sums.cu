@@ -42,6 +42,7 @@ extern "C" __global__ void __launch_bounds__(kQuads* kWorkers) column_sums(const
   shared[worker][threadIdx.x] = running;
   __syncthreads();
   if (worker == 0) {
-    reinterpret_cast<float4*>(arguments.data[kOutput])[quad] = fold_four([&](int thread) { return shared[thread][threadIdx.x]; });
+    reinterpret_cast<float4*>(arguments.data[kOutput])[quad] =
+        fold_four([&](int thread) { return shared[thread][threadIdx.x]; });
   }
 }

@@ -54,7 +54,8 @@ State fold_through_shared(State like, EachLane each_lane) {
   auto& fields = shared[row_in_block()];
 
   each_lane([&](unsigned lane, State state) {
-    state.map([&](int field, float value) { return fields[field][lane / kLanes * kGroupPitch + lane % kLanes] = value; });
+    state.map(
+        [&](int field, float value) { return fields[field][lane / kLanes * kGroupPitch + lane % kLanes] = value; });
   });
   __syncthreads();
   // With the group as the low digits of an index, the two folds are one.

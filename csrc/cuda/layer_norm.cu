@@ -32,7 +32,8 @@ Floats affine(Floats unit, const Parameters& parameters) {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks) layer_norm(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks)
+    layer_norm(const Arguments arguments) {
   const Assignment assigned(arguments, first_row_of_block());
   const Row row(arguments, assigned.number);
   const Span<Input> x(row, kInput);
@@ -44,9 +45,9 @@ extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBloc
   wait_for_previous_kernel();
 
   const auto inputs = tile<kResident>([&](int, int column) { return Inputs{x.load(column), residual.load(column)}; });
-  const auto parameters = tile<kEarlyWeights>([&](int, int column) {
-    return Parameters{weight.load(column), bias.load(column)};
-  });
+  if (kPrefetchRows && threadIdx.x == 0 && assigned.number + kPrefetchRows < arguments.rows) x.prefetch(kPrefetchRows);
+  const auto parameters =
+      tile<kEarlyWeights>([&](int, int column) { return Parameters{weight.load(column), bias.load(column)}; });
   const auto held = tile<kResident>([&](int step, int column) {
     const Inputs loaded = inputs(step, column);
     return add(loaded.x, loaded.residual);

@@ -13,6 +13,8 @@ struct Inputs {
   Packed<SumGrad> sum_grad;
 };
 
+inline Index chain_count() { return static_cast<Index>(gridDim.x) * kRowsPerBlock; }
+
 Floats input_gradient(Floats scaled, Floats measured, Floats sum_grad) {
   if constexpr (!kPresent<SumGrad>) return scaled + measured;
   if constexpr (kSplitsGradient) return round_to<Input>(sum_grad + round_to<Input>(scaled)) + round_to<Input>(measured);
@@ -28,9 +30,12 @@ void differentiate(const Arguments& arguments, const Assignment& assigned, TakeP
   const Span<SumGrad> sum_grad(row, kSumGrad);
   const Span<Weight> weight(row, kWeight);
 
-  const auto inputs = tile<kResident>([&](int, int column) {
-    return Inputs{x.load(column), grad.load(column), sum_grad.load(column)};
-  });
+  const auto inputs = tile<kResident>(
+      [&](int, int column) { return Inputs{x.load(column), grad.load(column), sum_grad.load(column)}; });
+  if (const Index ahead = chain_count();
+      kPrefetchRows && threadIdx.x == 0 && assigned.number + ahead < arguments.rows) {
+    x.prefetch(ahead), grad.prefetch(ahead), sum_grad.prefetch(ahead);
+  }
   const float rstd = rsqrtf(row.scalar(kVariance));
   const auto unit_grads = tile<kResident>([&](int step, int column) {
     const Floats incoming = inputs(step, column).grad.floats(), factor = weight.load(column).floats();
@@ -43,9 +48,12 @@ void differentiate(const Arguments& arguments, const Assignment& assigned, TakeP
     });
   }
 
-  const auto terms = [&](int step, int column) { return unit_grads(step, column).floats() * inputs(step, column).x.floats(); };
+  const auto terms = [&](int step, int column) {
+    return unit_grads(step, column).floats() * inputs(step, column).x.floats();
+  };
   const float rstd_grad = row_sum(terms, assigned.number);
-  const float variance_grad = row.has(kSlope) ? rstd_grad * row.scalar(kSlope) : -0.5f * rstd_grad * (rstd * rstd * rstd);
+  const float variance_grad =
+      row.has(kSlope) ? rstd_grad * row.scalar(kSlope) : -0.5f * rstd_grad * (rstd * rstd * rstd);
   const float square_grad = variance_grad * arguments.mean_factor;
   if (assigned.reports()) row.report(kVarianceGrad, variance_grad);
   if (!assigned.stores) return;
@@ -56,22 +64,22 @@ void differentiate(const Arguments& arguments, const Assignment& assigned, TakeP
     const Floats scaled = unit_grads(step, column).floats_after(rstd_grad) * rstd;
     const Floats measured = square_grad * (2.f * loaded.x.floats_after(rstd_grad));
     if constexpr (kReturnsApart) measured_grad.store(column, Packed<Input>(measured));
-    input_grad.store(column, Packed<Input>(kReturnsApart ? scaled : input_gradient(scaled, measured, loaded.sum_grad.floats())));
+    input_grad.store(
+        column, Packed<Input>(kReturnsApart ? scaled : input_gradient(scaled, measured, loaded.sum_grad.floats())));
   });
 }
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks) rms_backward(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks)
+    rms_backward(const Arguments arguments) {
   const Index first = first_row_of_block();
   wait_for_previous_kernel();
   if constexpr (kSumsChains) {
     Floats running[kSteps] = {};
-    const Index chains = static_cast<Index>(gridDim.x) * kRowsPerBlock;
-    for (Index next = first; next < arguments.rows; next += chains) {
-      differentiate(arguments, Assignment(arguments, next), [&](int step, int, Packed<Product> product) {
-        running[step] = running[step] + product.floats();
-      });
+    for (Index next = first; next < arguments.rows; next += chain_count()) {
+      differentiate(arguments, Assignment(arguments, next),
+                    [&](int step, int, Packed<Product> product) { running[step] = running[step] + product.floats(); });
       if constexpr (!kFoldsInRegisters && !kStaged) __syncthreads();  // the next row's fold uses the same memory
     }
     const Span<float32> partial_sums(arguments.data[kPartialSums] + (first + row_in_block()) * kWidth * sizeof(float));

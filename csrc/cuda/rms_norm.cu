@@ -49,7 +49,8 @@ float output_scale(const Row& row, const Assignment& assigned, Weighted weighted
 
 template <class Format>
 Packed<Held> hold(const Packed<Format>& x, Floats value) {
-  constexpr bool kUnchanged = !kPresent<Residual> && !kPresent<Bias> && kAdd == Add::rounded && kGating != Gating::before;
+  constexpr bool kUnchanged =
+      !kPresent<Residual> && !kPresent<Bias> && kAdd == Add::rounded && kGating != Gating::before;
   if constexpr (kUnchanged) {
     return x;
   } else {
@@ -59,7 +60,8 @@ Packed<Held> hold(const Packed<Format>& x, Floats value) {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks) rms_norm(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBlocks)
+    rms_norm(const Arguments arguments) {
   const Assignment assigned(arguments, first_row_of_block());
   const Row row(arguments, assigned.number);
   const Span<Input> x(row, kInput);
@@ -72,9 +74,8 @@ extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBloc
   const bool stores_sum = kPresent<Residual> && assigned.stores && row.has(kSum);
   wait_for_previous_kernel();
 
-  const auto inputs = tile<kResident>([&](int, int column) {
-    return Inputs{x.load(column), residual.load(column), bias.load(column)};
-  });
+  const auto inputs = tile<kResident>(
+      [&](int, int column) { return Inputs{x.load(column), residual.load(column), bias.load(column)}; });
   const auto gates = tile<kResident>([&](int, int column) { return gate.load(column); });
   const auto weights = tile<kEarlyWeights>([&](int, int column) { return weight.load(column); });
   const float scale = kScalesEachRow ? arguments.scale * row.scalar(kRowScale) : arguments.scale;
@@ -107,15 +108,17 @@ extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBloc
     if (assigned.reports()) row.report(kVariance, variance);
   }
 
-  const auto weighted = tile<kResident && kFindsScale>([&](int step, int column) {
-    Floats value = round_to<Unit>(centred(held(step, column).floats_after(rstd)) * rstd);
-    if constexpr (kPresent<Weight>) {
-      const Floats factor = weights(step, column).floats();
-      value = value * (kWeightOffset ? factor + 1.f : factor);
-    }
-    if constexpr (kGating == Gating::after) value = round_to<Product>(value) * activate(gates(step, column).floats());
-    return value;
-  });
+  const auto weighted =
+      tile < kResident && kFindsScale > ([&](int step, int column) {
+                            Floats value = round_to<Unit>(centred(held(step, column).floats_after(rstd)) * rstd);
+                            if constexpr (kPresent<Weight>) {
+                              const Floats factor = weights(step, column).floats();
+                              value = value * (kWeightOffset ? factor + 1.f : factor);
+                            }
+                            if constexpr (kGating == Gating::after)
+                              value = round_to<Product>(value) * activate(gates(step, column).floats());
+                            return value;
+                          });
   const Divisor divisor(output_scale<Output>(row, assigned, weighted));
   if (!assigned.stores) return;
 

@@ -19,9 +19,8 @@ inline Total lane_total(const float* running) {
 template <class Terms>
 float sum_in_place(Terms terms) {
   Floats running[kSets] = {};
-  for_each_vector<kMeasuredWidth>([&](int step, int column) {
-    running[step % kSets] = running[step % kSets] + terms(step, column);
-  });
+  for_each_vector<kMeasuredWidth>(
+      [&](int step, int column) { running[step % kSets] = running[step % kSets] + terms(step, column); });
   return fold_lanes<Total>([&](int set, int lane) { return lane_total(running[set].at + lane * kLaneVector); }).value;
 }
 

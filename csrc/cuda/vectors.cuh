@@ -136,6 +136,17 @@ class Span {
     }
   }
 
+  // Has the L2 cache fetch the row that lies `rows` further on, so that memory is busy while a long row is worked on.
+  void prefetch(Index rows) const {
+#if __CUDA_ARCH__ >= 900
+    constexpr unsigned kRowBytes = kWidth * Format::kBytes;
+    if constexpr (kPresent<Format> && kDense && kRowBytes % 16 == 0) {
+      const auto address = __cvta_generic_to_global(start_ + rows * kRowBytes);
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "n"(kRowBytes) : "memory");
+    }
+#endif
+  }
+
  private:
   static int shift(int index) { return index % Vector::kPerWord * 8 * Format::kBytes; }
 

@@ -26,7 +26,9 @@ def make_backward_plan(task: Task, tensors: Sequence[Tensor]) -> Plan:
             if chains := column_sums.checked_chains(grad.numel() // shape[0], shape[0], product, grad.device):
                 plan = make_plan(task._replace(results=(*task.results[:-1], "partial_sums")), tensors, chains=chains)
                 merge = column_sums.merger(chains, shape[0], grad.device)
-                return _finished_by(plan._replace(backend=f"{plan.backend} summing"), lambda partial: merge(partial).to(dtype))
+                return _finished_by(
+                    plan._replace(backend=f"{plan.backend} summing"), lambda partial: merge(partial).to(dtype)
+                )
         except NotNow:
             raise
         except Declined:

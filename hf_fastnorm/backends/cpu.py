@@ -56,7 +56,9 @@ class CpuKernel:
         index, recipe = list(geometry.operands).index("gate"), self._variant.recipe
 
         def launch_activated(*tensors: Tensor) -> bool:
-            return launch(*tensors[:index], reference.activate(recipe, tensors[index]).contiguous(), *tensors[index + 1 :])
+            return launch(
+                *tensors[:index], reference.activate(recipe, tensors[index]).contiguous(), *tensors[index + 1 :]
+            )
 
         return launch_activated
 

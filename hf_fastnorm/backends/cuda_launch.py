@@ -93,7 +93,14 @@ class _PythonLaunch(threading.local):
     """For installs without the compiled extension. Each thread fills buffers of its own."""
 
     def __init__(
-        self, function: Function, blocks: int, block: tuple[int, int], arguments: bytes, slots: bytes, masks: bytes, stream: partial[int]
+        self,
+        function: Function,
+        blocks: int,
+        block: tuple[int, int],
+        arguments: bytes,
+        slots: bytes,
+        masks: bytes,
+        stream: partial[int],
     ) -> None:
         self._function, self._slots, self._masks, self._stream = function.handle, slots, masks, stream
         self._context = _context(function.device_index)

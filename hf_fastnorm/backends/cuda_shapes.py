@@ -21,10 +21,13 @@ class Shape(NamedTuple):
     resident: bool = True  # the row stays in registers; otherwise it is read again
     early_weights: bool = False  # loaded along with the row, at the cost of registers
     least_blocks: int = 1  # for each multiprocessor, which caps the registers
+    prefetch_rows: int = 0  # how far ahead a row is fetched into the L2 cache
 
 
 def widest_vector(variant: Variant) -> int:
-    widest_element = max(dtype.itemsize for name, dtype in variant.dtypes if name in ("x", "residual", "grad", "output"))
+    widest_element = max(
+        dtype.itemsize for name, dtype in variant.dtypes if name in ("x", "residual", "grad", "output")
+    )
     return math.gcd(16 // widest_element, variant.width, variant.measured_width)
 
 

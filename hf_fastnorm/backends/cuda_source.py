@@ -29,7 +29,10 @@ def source(variant: Variant, order: Order, shape: Shape) -> str:
     recipe, steps = variant.recipe, variant.precisions
     formats = {
         "Input": variant.dtype("x"),
-        **{_camel(name): variant.dtype(name) for name in ("residual", "gate", "weight", "bias", "output", "grad", "sum_grad")},
+        **{
+            _camel(name): variant.dtype(name)
+            for name in ("residual", "gate", "weight", "bias", "output", "grad", "sum_grad")
+        },
         **{name.title(): getattr(steps, name) for name in ("sum", "held", "unit", "product")},
     }
     constants = {
@@ -57,7 +60,10 @@ def source(variant: Variant, order: Order, shape: Shape) -> str:
         '#include "formats.cuh"',
         '#include "options.h"',
         *(f"using {name} = {dtype_name(dtype)};" for name, dtype in formats.items()),
-        *(f"constexpr auto k{name} = {value if isinstance(value, str) else str(value).lower()};" for name, value in constants.items()),
+        *(
+            f"constexpr auto k{name} = {value if isinstance(value, str) else str(value).lower()};"
+            for name, value in constants.items()
+        ),
         f'#include "{entry_point(variant)}.cu"',
     ]
     return "\n".join(lines) + "\n"

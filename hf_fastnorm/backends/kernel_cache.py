@@ -33,7 +33,9 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     try:
         _write_whole(path, hashlib.sha256(binary).digest() + binary)
     except OSError as error:
-        warn_once("cache", f"kernels will be compiled again next time: {error}. Set HF_FASTNORM_CACHE to a writable folder.")
+        warn_once(
+            "cache", f"kernels will be compiled again next time: {error}. Set HF_FASTNORM_CACHE to a writable folder."
+        )
     return binary
 
 

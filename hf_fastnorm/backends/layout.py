@@ -69,7 +69,9 @@ class Geometry(NamedTuple):
     def is_dense(self) -> bool:
         """Whether all rows share one weight, and the other tensors' rows follow one another without gaps."""
         sizes, strides = self.levels()
-        expected = {name: 0 if name in PARAMETERS else self.width for name in strides.keys() - ROW_SCALARS - {"partial_sums"}}
+        expected = {
+            name: 0 if name in PARAMETERS else self.width for name in strides.keys() - ROW_SCALARS - {"partial_sums"}
+        }
         return len(sizes) == 1 and (self.rows == 1 or all(strides[name][0] == expected[name] for name in expected))
 
     def levels(self) -> tuple[list[int], dict[str, list[int]]]:
@@ -104,7 +106,9 @@ class Geometry(NamedTuple):
             row_strides[:, slots.index(name)] = [stride * operand.dtype.itemsize for stride in strides[name]]
             column_strides[slots.index(name)] = operand.strides[-1] * operand.dtype.itemsize
         head = struct.pack(f"{8 * len(slots)}xqfffi", self.rows, eps, scale, mean_factor, len(sizes))
-        return head + row_strides.tobytes() + struct.pack(f"{MOST_LEVELS}q", *padded(sizes, 1)) + column_strides.tobytes()
+        return (
+            head + row_strides.tobytes() + struct.pack(f"{MOST_LEVELS}q", *padded(sizes, 1)) + column_strides.tobytes()
+        )
 
 
 def padded(values: list[int], filler: int) -> list[int]:
@@ -113,15 +117,21 @@ def padded(values: list[int], filler: int) -> list[int]:
 
 def operand_in(shape: Sequence[int], dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int]) -> Operand:
     """A tensor with these sizes and strides, broadcast to `shape`."""
-    own = tuple(stride if size == whole else 0 for size, stride, whole in zip(sizes, strides, shape[len(shape) - len(sizes) :], strict=True))
+    own = tuple(
+        stride if size == whole else 0
+        for size, stride, whole in zip(sizes, strides, shape[len(shape) - len(sizes) :], strict=True)
+    )
     return Operand(dtype, (0,) * (len(shape) - len(own)) + own)
 
 
 def geometry_of(
-    shape: Sequence[int], operands: Mapping[str, Operand], leading_strides: Sequence[int], group_width: int | None = None
+    shape: Sequence[int],
+    operands: Mapping[str, Operand],
+    leading_strides: Sequence[int],
+    group_width: int | None = None,
 ) -> Geometry:
     """Rows are numbered in the memory order of `leading_strides`. Each group of a grouped norm is a row."""
-    order = tuple(sorted(reversed(range(len(shape) - 1)), key=lambda dim: leading_strides[dim]))
+    order = tuple(sorted(range(len(shape) - 1), key=lambda dim: (leading_strides[dim], -dim)))
     if group_width is None:
         return Geometry(tuple(shape), operands, order)
     grouped = {

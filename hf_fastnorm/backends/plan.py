@@ -67,7 +67,9 @@ def make_plan(task: Task, tensors: Sequence[Tensor], stock: Stock | None = None,
     streams = [tensor for name, tensor in inputs.items() if name not in ROW_SCALARS | PARAMETERS]
     if not all(map(layout.is_row_major, streams)):
         examples = _examples(task, inputs, stock)
-        strides.update({name: examples[name].stride() for name in task.results if name in examples.keys() - ROW_SCALARS})
+        strides.update(
+            {name: examples[name].stride() for name in task.results if name in examples.keys() - ROW_SCALARS}
+        )
         leading = inputs["grad"] if "grad" in inputs else examples["sum"]
         leading_strides = leading.stride()
         if task.exact and task.recipe.kind not in ("layer", "none"):
@@ -89,7 +91,9 @@ def make_plan(task: Task, tensors: Sequence[Tensor], stock: Stock | None = None,
     optional = {"sum", "variance_grad", "mean", "rstd", "found_scale", "variance"}
     specialised = tuple(sorted((name, dtype) for name, dtype in dtypes.items() if name not in optional))
     recipe = task.recipe._replace(group_width=None)  # to a kernel, groups are just more rows
-    variant = Variant(recipe, specialised, geometry.width, aligned, task.exact, bool(task.targets), aligned and geometry.is_dense())
+    variant = Variant(
+        recipe, specialised, geometry.width, aligned, task.exact, bool(task.targets), aligned and geometry.is_dense()
+    )
     backend, kernel = selection.checked_kernel(variant, geometry.rows, x.device, task.backend)
     launch = kernel.bind(geometry, task.eps, task.scale)
 
@@ -114,7 +118,9 @@ def _allocate_and_launch(
     return run_for_one
 
 
-def _allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+def _allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
     # Inductor's allocators skip the dispatcher, but know only the current device.
     direct: Any = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
     if direct is not None and (device.type == "cpu" or torch.accelerator.device_count() == 1):
@@ -170,7 +176,10 @@ def _require_row_sums(recipe: Recipe, leading: Tensor, streams: Sequence[Tensor]
     """Eager sums along rows, in the order that the kernels know, only if rows are innermost in memory."""
     if recipe.kind == "torch_rms" and leading.is_cuda:
         return  # it copies such input first
-    if not all(layout.has_innermost_rows(tensor) or (tensor is leading and len(streams) > 1 and not any(tensor.stride())) for tensor in streams):
+    if not all(
+        layout.has_innermost_rows(tensor) or (tensor is leading and len(streams) > 1 and not any(tensor.stride()))
+        for tensor in streams
+    ):
         raise Declined("the normalised dimension is not the innermost in memory: call .contiguous() first")
     repeats_rows = any(size > 1 and stride == 0 for size, stride in zip(leading.shape, leading.stride(), strict=True))
     if repeats_rows and (recipe.kind == "centered" or (leading.is_cuda and leading.shape[-1] % 4)):

@@ -131,7 +131,14 @@ def interception(tensors: Sequence[Any]) -> str | None:
 
 
 def _signature(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, tensor.data_ptr() % VECTOR_BYTES == 0
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad,
+        tensor.data_ptr() % VECTOR_BYTES == 0,
+    )
 
 
 def _matcher(tensors: Sequence[Tensor], device_type: str, autocast: torch.dtype | None) -> Callable[..., bool]:

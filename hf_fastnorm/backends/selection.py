@@ -40,7 +40,9 @@ def checked_kernel(variant: Variant, rows: int, device: torch.device, choice: st
     check_device(choice, device)
     if choice == "triton" and variant.backward:
         choice = "auto"  # it has no backward of its own
-    candidates = [backend for backend in BACKENDS.values() if backend.serves(device) and choice in ("auto", backend.NAME)]
+    candidates = [
+        backend for backend in BACKENDS.values() if backend.serves(device) and choice in ("auto", backend.NAME)
+    ]
 
     refusals: list[Declined] = []
     for backend in candidates:

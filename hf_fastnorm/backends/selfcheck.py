@@ -90,7 +90,9 @@ def _seeded_batches(variant: Variant, rows: int, device: torch.device) -> Iterat
     drawn = ("x", "residual", "gate", "weight", "bias", "row_scale", "grad", "sum_grad")
     data = {name: draw(name, dtype) for name, dtype in variant.dtypes if name in drawn}
     for first in range(0, CHECKED_ROWS, rows):
-        batch = {name: values[0] if name in PARAMETERS else values[first : first + rows] for name, values in data.items()}
+        batch = {
+            name: values[0] if name in PARAMETERS else values[first : first + rows] for name, values in data.items()
+        }
         yield {name: values.clone() if values.data_ptr() % 16 else values for name, values in batch.items()}
 
 
@@ -110,7 +112,9 @@ def _expected_backward(variant: Variant, inputs: Tensors) -> tuple[Tensors, Tens
     weight = inputs["weight"].expand(x.shape).clone().requires_grad_() if variant.has("weight") else None
     with torch.enable_grad():
         forward = reference.evaluate(variant.recipe, EPS, x=x, weight=weight)
-    roots, root_grads = ([forward["output"]], [grad]) if sum_grad is None else ([forward["output"], x], [grad, sum_grad])
+    roots, root_grads = (
+        ([forward["output"]], [grad]) if sum_grad is None else ([forward["output"], x], [grad, sum_grad])
+    )
     leaves = [x, forward["variance"], *([] if weight is None else [weight])]
     input_grad, variance_grad, *weight_grad = torch.autograd.grad(roots, leaves, root_grads)
 
@@ -123,7 +127,9 @@ def _expected_backward(variant: Variant, inputs: Tensors) -> tuple[Tensors, Tens
     if variant.has("partial_sums"):
         expected["partial_sums"] = reduce(torch.add, written_out["products"].float().split(CHAINS))
 
-    whole = expected["input_grad"] + expected["measured_grad"] if "measured_grad" in expected else expected["input_grad"]
+    whole = (
+        expected["input_grad"] + expected["measured_grad"] if "measured_grad" in expected else expected["input_grad"]
+    )
     faithful = torch.equal(whole, input_grad) and all(
         torch.equal(written_out["products"].to(each.dtype), each) for each in weight_grad
     )

@@ -73,7 +73,10 @@ class TritonKernel:
         }
         if recipe.kind == "rms":
             kernel = triton_kernels.rms_norm
-            specific = {"eps": eps, "mean_factor": geometry.mean_factor(variant.width) if variant.exact else 1 / variant.width}
+            specific = {
+                "eps": eps,
+                "mean_factor": geometry.mean_factor(variant.width) if variant.exact else 1 / variant.width,
+            }
         else:
             kernel, specific = triton_kernels.layer_norm, {"eps": eps}
         settings: dict[str, Any] = {
@@ -102,7 +105,9 @@ class TritonKernel:
         def launch(*tensors: Tensor) -> bool:
             if any(tensor.data_ptr() & mask for tensor, mask in zip(tensors, masks, strict=True)):
                 return False
-            operands = {name: (tensor, *layout) for (name, layout), tensor in zip(layouts.items(), tensors, strict=True)}
+            operands = {
+                name: (tensor, *layout) for (name, layout), tensor in zip(layouts.items(), tensors, strict=True)
+            }
             try:
                 with nullcontext() if index is None else torch.accelerator.device_index(index):
                     start(**{**settings, **operands})

@@ -215,9 +215,13 @@ def layer_norm(
             means, squares, counts = _push(means, squares, counts, parts[part], feeds, QUADS)
 
     BY_GROUP: tl.constexpr = (ROWS * GROUPS, LANES)
-    means, squares, counts = _fold_moments(means.reshape(BY_GROUP), squares.reshape(BY_GROUP), counts.reshape(BY_GROUP), QUADS)
+    means, squares, counts = _fold_moments(
+        means.reshape(BY_GROUP), squares.reshape(BY_GROUP), counts.reshape(BY_GROUP), QUADS
+    )
     BY_ROW: tl.constexpr = (ROWS, GROUPS)
-    centre, squares, counts = _fold_moments(means.reshape(BY_ROW), squares.reshape(BY_ROW), counts.reshape(BY_ROW), QUADS)
+    centre, squares, counts = _fold_moments(
+        means.reshape(BY_ROW), squares.reshape(BY_ROW), counts.reshape(BY_ROW), QUADS
+    )
     scale = _rsqrt(tl.div_rn(squares, counts) + eps)
     _report(mean, digits, centre, exists)
     _report(rstd, digits, scale, exists)

@@ -7,8 +7,15 @@ from typing import Any
 import torch
 
 
-def _decoder(vocabulary: int, hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int, head: int, **others: Any) -> dict[str, Any]:
-    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers}
+def _decoder(
+    vocabulary: int, hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int, head: int, **others: Any
+) -> dict[str, Any]:
+    sizes = {
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+    }
     return {**sizes, "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head, **others}
 
 
@@ -27,7 +34,9 @@ def random_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     model_type, sizes = ARCHITECTURES[name]
     torch.manual_seed(0)
     with device:
-        model = (AutoModel if model_type == "bert" else AutoModelForCausalLM).from_config(AutoConfig.for_model(model_type, **sizes), dtype=dtype)
+        model = (AutoModel if model_type == "bert" else AutoModelForCausalLM).from_config(
+            AutoConfig.for_model(model_type, **sizes), dtype=dtype
+        )
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norm weights of exactly one would hide a wrong rounding

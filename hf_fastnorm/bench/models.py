@@ -26,7 +26,9 @@ _model = lru_cache(maxsize=1)(partial(random_model, dtype=torch.bfloat16))
 def generate(model: Any, inputs: dict[str, Any], new_tokens: int = NEW_TOKENS, **options: Any) -> Any:
     """Greedy, and always of the same length. The result has the sequences and each step's logits."""
     length = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-    return model.generate(**inputs, **length, do_sample=False, output_logits=True, return_dict_in_generate=True, **options)
+    return model.generate(
+        **inputs, **length, do_sample=False, output_logits=True, return_dict_in_generate=True, **options
+    )
 
 
 def _prompt(device: torch.device) -> dict[str, Any]:
@@ -48,18 +50,27 @@ def _embed(tokens: Tensor, model: Any, call: int) -> Tensor:
 
 def _sizes(device: torch.device) -> tuple[tuple[str, ...], tuple[int, int]]:
     """The decoders and the prefill's shape. A CPU gets a small one."""
-    return (("llama-3.1-8b", "qwen3-0.6b", "gemma-3-1b"), (8, 2048)) if device.type == "cuda" else (("smollm2-135m",), (1, 128))
+    return (
+        (("llama-3.1-8b", "qwen3-0.6b", "gemma-3-1b"), (8, 2048))
+        if device.type == "cuda"
+        else (("smollm2-135m",), (1, 128))
+    )
 
 
 def _eager_case(name: str, device: torch.device, work: Any, calls: int, rounds: int) -> Case:
     models = peers.model_contenders(_model(name, device), device)
-    return Case({contender: partial(work, model) for contender, model in models.items()}, wall_clock(calls, warm_ups=0), rounds)
+    return Case(
+        {contender: partial(work, model) for contender, model in models.items()}, wall_clock(calls, warm_ups=0), rounds
+    )
 
 
 def model_cases(device: torch.device) -> Cases:
     names, shape = _sizes(device)
     for name in names:
-        yield f"{name}, decode {NEW_TOKENS} tokens", partial(_eager_case, name, device, partial(_decode, _prompt(device)), 1, 9)
+        yield (
+            f"{name}, decode {NEW_TOKENS} tokens",
+            partial(_eager_case, name, device, partial(_decode, _prompt(device)), 1, 9),
+        )
         work = partial(_prefill, random_tokens(*shape, device))
         yield "{}, prefill {} x {}".format(name, *shape), partial(_eager_case, name, device, work, 1, 5)
     for batch, length, calls in ((64, 512, 2) if device.type == "cuda" else (2, 128, 1), (1, 32, 10)):
@@ -96,10 +107,18 @@ def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
 
     torch.compiler.reset()
     stock, tokens = _model(name, device), random_tokens(*_sizes(device)[1], device)
-    models = {STOCK: (stock, "inductor"), OURS: (patch_model(peers.sharing_weights(stock)), "inductor"), "the pass": (stock, "hf_fastnorm")}
+    models = {
+        STOCK: (stock, "inductor"),
+        OURS: (patch_model(peers.sharing_weights(stock)), "inductor"),
+        "the pass": (stock, "hf_fastnorm"),
+    }
 
     def decoding(model: Any, backend: str) -> Any:
-        model, cache, inputs = peers.sharing_weights(model), StaticCache(stock.config, max_cache_len=128), _prompt(device)
+        model, cache, inputs = (
+            peers.sharing_weights(model),
+            StaticCache(stock.config, max_cache_len=128),
+            _prompt(device),
+        )
         config = CompileConfig(backend=backend, fullgraph=True)
         config._compile_all_devices = True
 
@@ -112,7 +131,9 @@ def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
     def prefilling(model: Any, backend: str) -> Any:
         return partial(_prefill, tokens, torch.compile(model, backend=backend, fullgraph=True))
 
-    return Case({key: (decoding if decodes else prefilling)(*entry) for key, entry in models.items()}, wall_clock(), rounds=7)
+    return Case(
+        {key: (decoding if decodes else prefilling)(*entry) for key, entry in models.items()}, wall_clock(), rounds=7
+    )
 
 
 def compiled_cases(device: torch.device) -> Cases:

@@ -22,7 +22,9 @@ def has_liger(device: torch.device) -> bool:
     return device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
 
 
-def liger_norm(weight: Tensor, bias: Tensor | None, eps: float, *, gemma: bool = False, adds: bool = False) -> nn.Module:
+def liger_norm(
+    weight: Tensor, bias: Tensor | None, eps: float, *, gemma: bool = False, adds: bool = False
+) -> nn.Module:
     import liger_kernel.transformers as liger
 
     if bias is not None:
@@ -53,7 +55,11 @@ def model_contenders(model: nn.Module, device: torch.device) -> dict[str, nn.Mod
     """The model with each contender's norms. All share its weights."""
     patched = patch_model(sharing_weights(model))
     patches = {name: patch_of(module) for name, module in patched.named_modules()}
-    found = {name: patch.configuration.match for name, patch in patches.items() if isinstance(patch, NormPatch) and patch.configuration}
+    found = {
+        name: patch.configuration.match
+        for name, patch in patches.items()
+        if isinstance(patch, NormPatch) and patch.configuration
+    }
 
     def with_norms(make: Callable[[Match, Tensor, Tensor | None], nn.Module]) -> nn.Module:
         other = sharing_weights(model)
@@ -64,7 +70,11 @@ def model_contenders(model: nn.Module, device: torch.device) -> dict[str, nn.Mod
 
     contenders = {STOCK: model, OURS: patched}
     if has_liger(device):
-        contenders[LIGER] = with_norms(lambda match, weight, bias: liger_norm(weight, bias, match.eps, gemma=match.recipe.weight_offset))
+        contenders[LIGER] = with_norms(
+            lambda match, weight, bias: liger_norm(weight, bias, match.eps, gemma=match.recipe.weight_offset)
+        )
     if all(match.recipe.kind == "rms" for match in found.values()):
-        contenders[TORCH_RMS] = with_norms(lambda match, weight, _: torch_rms_norm(weight + 1 if match.recipe.weight_offset else weight, match.eps))
+        contenders[TORCH_RMS] = with_norms(
+            lambda match, weight, _: torch_rms_norm(weight + 1 if match.recipe.weight_offset else weight, match.eps)
+        )
     return {**contenders, "no norms": with_norms(lambda *_: nn.Identity())}

@@ -8,7 +8,13 @@ from typing import Any
 from .results import Results, describe_machine, speed_over
 from .timing import LIMITS, OURS, STOCK
 
-COLOURS = {OURS: "#0b6e4f", "Liger": "#e08e0b", "F.rms_norm": "#7a8fb8", "torch.compile": "#b86a8f", "no norms": "#cccccc"}
+COLOURS = {
+    OURS: "#0b6e4f",
+    "Liger": "#e08e0b",
+    "F.rms_norm": "#7a8fb8",
+    "torch.compile": "#b86a8f",
+    "no norms": "#cccccc",
+}
 
 
 def plot(results: Results, path: Path) -> None:
@@ -25,14 +31,20 @@ def plot(results: Results, path: Path) -> None:
     for row, case in enumerate(cases):
         for place, name in enumerate(name for name in names if name in case["contenders"]):
             speed, differs = speed_over(case, name, STOCK), case["contenders"][name]["identical"] is False
-            bars = axes.barh(row + place * height, speed, height, color=colours[name], hatch="////" * differs, edgecolor="white")
-            axes.bar_label(bars, [f"{speed:.2f}x"], padding=2, fontsize=7, fontweight="bold" if name == OURS else "normal")
+            bars = axes.barh(
+                row + place * height, speed, height, color=colours[name], hatch="////" * differs, edgecolor="white"
+            )
+            axes.bar_label(
+                bars, [f"{speed:.2f}x"], padding=2, fontsize=7, fontweight="bold" if name == OURS else "normal"
+            )
     axes.set_yticks([row + 0.425 - height / 2 for row in range(len(cases))], [case["name"] for case in cases])
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(f"Speed over stock\n{describe_machine(results)}", fontsize=8)
-    labels = {name: "hf_fastnorm" if name == OURS else f"{name} (the limit)" if name in LIMITS else name for name in names}
+    labels = {
+        name: "hf_fastnorm" if name == OURS else f"{name} (the limit)" if name in LIMITS else name for name in names
+    }
     handles = [Patch(color=colours[name], label=labels[name]) for name in names]
     handles.append(Patch(facecolor="grey", edgecolor="white", hatch="////", label="changes the outputs"))
     axes.legend(handles=handles, frameon=False, loc="lower right", fontsize=8)

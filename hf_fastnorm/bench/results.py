@@ -53,7 +53,9 @@ def load(path: Path) -> Results:
         if not newer:
             markdown(results)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not a results file of `hf-fastnorm bench` ({type(error).__name__}: {error})") from None
+        raise ValueError(
+            f"{path} is not a results file of `hf-fastnorm bench` ({type(error).__name__}: {error})"
+        ) from None
     if newer:
         raise ValueError(f"{path} was written by a newer hf_fastnorm (format {results['format']}): upgrade it")
     return results
@@ -68,7 +70,9 @@ def speed_over(case: dict[str, Any], name: str, other: str) -> float:
 def describe_machine(results: Results) -> str:
     hardware, versions = results["hardware"], results["versions"]
     machine = hardware["gpu"] or f"{hardware['cpu']}, {hardware['threads']} threads"
-    return f"{machine}; " + ", ".join(f"{name} {version}" for name, version in versions.items() if name != "hf_fastnorm")
+    return f"{machine}; " + ", ".join(
+        f"{name} {version}" for name, version in versions.items() if name != "hf_fastnorm"
+    )
 
 
 def markdown(results: Results) -> str:
@@ -79,7 +83,10 @@ def markdown(results: Results) -> str:
 
 
 def _table(part: str, cases: list[dict[str, Any]]) -> Iterator[str]:
-    names = sorted(dict.fromkeys(name for case in cases for name in case["contenders"]), key=lambda name: (name != OURS, name in LIMITS))
+    names = sorted(
+        dict.fromkeys(name for case in cases for name in case["contenders"]),
+        key=lambda name: (name != OURS, name in LIMITS),
+    )
     yield f"| {part} | " + " | ".join(names) + " |"
     yield "|---" * (len(names) + 1) + "|"
     for case in cases:

@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from . import models, operations, results
+from . import models, operations, results, serving_forms
 from .timing import Case, measure
 
 PARTS: dict[str, Callable[[torch.device], operations.Cases]] = {
     "kernels": operations.kernel_cases,
     "host": operations.host_cases,
-    "serving": operations.serving_cases,
+    "serving": serving_forms.serving_cases,
     "models": models.model_cases,
     "training": lambda device: chain(operations.backward_cases(device), models.training_cases(device)),
     "compiled": models.compiled_cases,
@@ -35,7 +35,9 @@ def run(parts: Sequence[str], device: torch.device, only: str = "*", path: Path 
             progress.set_postfix_str(name)
             torch.manual_seed(0)
             case = build()
-            found["cases"].append({"part": part, "name": name, "contenders": measure(case) if isinstance(case, Case) else case})
+            found["cases"].append(
+                {"part": part, "name": name, "contenders": measure(case) if isinstance(case, Case) else case}
+            )
             del case
             if path is not None:
                 results.save(found, path)

@@ -122,4 +122,6 @@ def time_in_turn(samplers: dict[str, Callable[[], float]], rounds: int, results:
 
 def _identical(outputs: list[Tensor], expected: list[Tensor]) -> bool:
     pairs = zip(outputs, expected, strict=False)
-    return len(outputs) == len(expected) and all(a.dtype == b.dtype and torch.equal(a.double(), b.double()) for a, b in pairs)
+    return len(outputs) == len(expected) and all(
+        a.dtype == b.dtype and torch.equal(a.double(), b.double()) for a, b in pairs
+    )

@@ -20,7 +20,11 @@ _COUNTER = "hf_fastnorm_replaced_norms"
 
 
 def backend(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What the name "hf_fastnorm" stands for. `mode` and `options` are Inductor's."""
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)

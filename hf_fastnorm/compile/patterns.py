@@ -54,7 +54,7 @@ def _record(name: str, x_dtype: torch.dtype, weight_dtype: torch.dtype | None) -
         if weight_dtype is not None:
             inputs["weight"] = torch.ones(4, dtype=weight_dtype, device="cpu")
         with _Recorder(inputs) as recorder:
-            output = reference.evaluate(RMS_RECIPES[name], EPS, **inputs)["output"]
+            output = reference.evaluate(RMS_RECIPES[name], EPS, 1.0, **inputs)["output"]
     return recorder.steps[output]
 
 
@@ -63,11 +63,15 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.steps = {tensor: Step(name, (), tensor.itemsize == 2) for name, tensor in inputs.items()}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         result = func(*args, **(kwargs or {}))
         if func is aten._to_copy.default:
             func, args = CAST, (args[0], result.dtype)
-        arguments = (self.steps[each] if isinstance(each, Tensor) else "dim" if isinstance(each, list) else each for each in args)
+        arguments = (
+            self.steps[each] if isinstance(each, Tensor) else "dim" if isinstance(each, list) else each for each in args
+        )
         self.steps[result] = Step(func, tuple(arguments), result.itemsize == 2)
         return result
 

@@ -20,7 +20,8 @@ from .patterns import CAST, Dtypes, aten, patterns
 # may be an input of the graph, in a CPU tensor.
 _library = torch.library.Library("hf_fastnorm", "FRAGMENT")
 _library.define(
-    "graph_rms_norm(Tensor x, Tensor? residual, Tensor? weight, str recipe, float eps, Tensor? eps_input, bool keeps_sum) -> Tensor[]",
+    "graph_rms_norm(Tensor x, Tensor? residual, Tensor? weight, "
+    "str recipe, float eps, Tensor? eps_input, bool keeps_sum) -> Tensor[]",
     tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
 )
 RMS_NORM = torch.ops.hf_fastnorm.graph_rms_norm.default
@@ -32,7 +33,13 @@ def _call(residual: Tensor | None, weight: Tensor | None, keeps_sum: bool) -> tu
 
 
 def _run(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, recipe: str, eps: float, eps_input: Tensor | None, keeps_sum: bool
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    recipe: str,
+    eps: float,
+    eps_input: Tensor | None,
+    keeps_sum: bool,
 ) -> list[Tensor]:
     request = direct.Request(recipe, eps if eps_input is None else eps_input.item())
     tensors = tuple(tensor for tensor in (x, residual, weight) if tensor is not None)
@@ -41,10 +48,18 @@ def _run(
 
 
 def _fake(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, recipe: str, eps: float, eps_input: Tensor | None, keeps_sum: bool
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    recipe: str,
+    eps: float,
+    eps_input: Tensor | None,
+    keeps_sum: bool,
 ) -> list[Tensor]:
     task = direct.task_of(direct.Request(recipe, eps), *_call(residual, weight, keeps_sum))
-    return task.shaped_results(dict(zip(task.inputs, (each for each in (x, residual, weight) if each is not None), strict=True)))
+    return task.shaped_results(
+        dict(zip(task.inputs, (each for each in (x, residual, weight) if each is not None), strict=True))
+    )
 
 
 _library.impl("graph_rms_norm", _run, "CompositeExplicitAutograd")
@@ -60,7 +75,7 @@ def replace_norms(graph: fx.Graph) -> None:
 def _matcher() -> PatternMatcherPass:
     matcher = PatternMatcherPass("hf_fastnorm")
     for pattern, recipes in patterns():
-        register = register_graph_pattern(pattern, extra_check=partial(_is_a_norm, recipes), pass_dict=matcher)  # type: ignore[arg-type]
+        register = register_graph_pattern(pattern, extra_check=partial(_is_a_norm, recipes), pass_dict=matcher)
         register(partial(_replace, recipes))
     return matcher
 
@@ -76,12 +91,21 @@ def _dtypes(match: Match) -> Dtypes:
 
 def _is_a_norm(recipes: dict[Dtypes, str], match: Match) -> bool:
     x, weight, eps = _value(match.kwargs["x"]), _value(match.kwargs.get("weight")), match.kwargs["eps"]
-    if not isinstance(x, Tensor) or not x.ndim or match.kwargs["dim"] not in (-1, x.ndim - 1) or selection.missing_on(x.device):
+    if (
+        not isinstance(x, Tensor)
+        or not x.ndim
+        or match.kwargs["dim"] not in (-1, x.ndim - 1)
+        or selection.missing_on(x.device)
+    ):
         return False
-    if "weight" in match.kwargs and not (isinstance(weight, Tensor) and weight.device == x.device and _same_shape(weight.shape, x.shape[-1:])):
+    if "weight" in match.kwargs and not (
+        isinstance(weight, Tensor) and weight.device == x.device and _same_shape(weight.shape, x.shape[-1:])
+    ):
         return False
     eps_input = _value(eps)
-    if not (isinstance(eps, int | float) and eps >= 0) and not (isinstance(eps_input, Tensor) and eps_input.ndim == 0 and eps_input.is_cpu):
+    if not (isinstance(eps, int | float) and eps >= 0) and not (
+        isinstance(eps_input, Tensor) and eps_input.ndim == 0 and eps_input.is_cpu
+    ):
         return False
     # Casts of the inputs can stay for whoever else wants them. Any other step would have to be computed twice.
     inner = [node for node in match.nodes if node is not match.output_node() and not _casts_an_input(node, match)]
@@ -101,10 +125,15 @@ def _is_residual_add(node: fx.Node) -> bool:
     if node.target is not aten.add.Tensor or node.kwargs:
         return False
     total, addends = _value(node), [_value(argument) for argument in node.args]
-    return all(isinstance(each, Tensor) and each.dtype in FLOAT_DTYPES and _same_shape(each.shape, total.shape) for each in addends)
+    return all(
+        isinstance(each, Tensor) and each.dtype in FLOAT_DTYPES and _same_shape(each.shape, total.shape)
+        for each in addends
+    )
 
 
-def _replace(recipes: dict[Dtypes, str], match: Match, x: fx.Node, eps: Any, dim: int, weight: fx.Node | None = None) -> None:
+def _replace(
+    recipes: dict[Dtypes, str], match: Match, x: fx.Node, eps: Any, dim: int, weight: fx.Node | None = None
+) -> None:
     graph, output, recipe = match.graph, match.output_node(), recipes[_dtypes(match)]
     inner = set(match.nodes)
     shared = [node for node in inner if node is not output and not inner.issuperset(node.users)]

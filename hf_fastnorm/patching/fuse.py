@@ -81,7 +81,9 @@ class _Fuser(ast.NodeTransformer):
         self.generic_visit(node)
         argument = self._norm_argument(node)
         if isinstance(node, ast.Call) and isinstance(argument, ast.BinOp) and isinstance(argument.op, ast.Add):
-            node = ast.copy_location(ast.Subscript(self._fused_call(argument, node, False), ast.Constant(0), ast.Load()), node)
+            node = ast.copy_location(
+                ast.Subscript(self._fused_call(argument, node, False), ast.Constant(0), ast.Load()), node
+            )
         return node  # type: ignore[return-value]
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -104,7 +106,9 @@ class _Fuser(ast.NodeTransformer):
             else:
                 if isinstance(statement, ast.If):
                     self._pull_into_branches(statement, statements)
-                for field in ("body", "orelse") if isinstance(statement, ast.If | ast.For | ast.While | ast.With) else ():
+                for field in (
+                    ("body", "orelse") if isinstance(statement, ast.If | ast.For | ast.While | ast.With) else ()
+                ):
                     if hasattr(statement, field):
                         setattr(statement, field, self.block(getattr(statement, field)))
                 done.append(statement)
@@ -115,7 +119,9 @@ class _Fuser(ast.NodeTransformer):
         holders = {name}
         for index, statement in enumerate(following):
             match statement:
-                case ast.Assign(targets=[ast.Name(id=alias)], value=ast.Name(id=source)) if source in holders and alias != self._receiver:
+                case ast.Assign(targets=[ast.Name(id=alias)], value=ast.Name(id=source)) if (
+                    source in holders and alias != self._receiver
+                ):
                     holders.add(alias)
                 case _:
                     return index + 1 if self._leading_norm_call(statement, holders) else None
@@ -153,7 +159,9 @@ class _Fuser(ast.NodeTransformer):
             return False
         nodes = list(ast.walk(statement.test))
         independent = all(isinstance(node, _CONDITIONS) and getattr(node, "id", None) != name for node in nodes)
-        return independent and any(self._distance_to_norm(name, branch + following) for branch in (statement.body, statement.orelse))
+        return independent and any(
+            self._distance_to_norm(name, branch + following) for branch in (statement.body, statement.orelse)
+        )
 
     def _pull_into_branches(self, branching: ast.If, following: list[ast.stmt]) -> None:
         """If a branch ends in an add whose norm follows the `if`, both branches get a copy of the way there."""

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Hashable, Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -86,7 +86,9 @@ def _excluded(model: nn.Module, patterns: tuple[str, ...]) -> dict[nn.Module, st
     }
 
 
-def _norm_patches(model: nn.Module, options: Options, excluded: dict[nn.Module, str]) -> Iterator[tuple[nn.Module, Patch]]:
+def _norm_patches(
+    model: nn.Module, options: Options, excluded: dict[nn.Module, str]
+) -> Iterator[tuple[nn.Module, Patch]]:
     failures: dict[Hashable, Unrecognised] = {}
     for module in model.modules():
         original = stock_class(module)
@@ -105,7 +107,7 @@ def _norm_patches(model: nn.Module, options: Options, excluded: dict[nn.Module, 
         except Unrecognised as failure:
             only_holds_norms = module._modules and not own_tensors(module)
             if failure.normalises or (named_norm and not only_holds_norms):
-                yield module, f"{failure}; it runs unchanged"
+                yield module, f"{failure}. It runs unchanged; to speed it up, write it as a recipe of docs/numerics.md"
             continue
 
         if module in excluded:
@@ -125,35 +127,54 @@ def _require_candidate(module: nn.Module, original: type[nn.Module]) -> None:
         raise Unrecognised("it is TorchScript")
     if module._modules:
         raise Unrecognised("it has modules inside it")
-    if getattr(original.forward, "__module__", "").startswith("torch.") and not issubclass(original, nn.LayerNorm | nn.RMSNorm):
+    if getattr(original.forward, "__module__", "").startswith("torch.") and not issubclass(
+        original, nn.LayerNorm | nn.RMSNorm
+    ):
         raise Unrecognised("it does not normalise along the last dimension")
-    if any(tensor.ndim > 2 for tensor in own_tensors(module).values()) or len(getattr(module, "normalized_shape", ()) if isinstance(module, nn.LayerNorm | nn.RMSNorm) else ()) > 1:
+    if (
+        any(tensor.ndim > 2 for tensor in own_tensors(module).values())
+        or len(getattr(module, "normalized_shape", ()) if isinstance(module, nn.LayerNorm | nn.RMSNorm) else ()) > 1
+    ):
         raise Unrecognised("it normalises over several dimensions")
     required = [each for each in input_parameters(original.forward) if each.default is each.empty]
     if len(required) > 2 or isinstance(module, nn.Linear | nn.Embedding):
         raise Unrecognised("it takes other inputs than a norm does")
 
 
-def _likeness(module: nn.Module, original: type[nn.Module]) -> Hashable:
+def _likeness(module: nn.Module, original: type[nn.Module]) -> tuple[Any, ...]:
     def summary(value: object) -> Hashable:
         if isinstance(value, torch.Tensor):
             return value.shape
-        return value if isinstance(value, int | float | str | None) else repr(value) if isinstance(value, tuple | list) else id(value)
+        return (
+            value
+            if isinstance(value, int | float | str | None)
+            else repr(value)
+            if isinstance(value, tuple | list)
+            else id(value)
+        )
 
-    state = {name: value for name, value in vars(module).items() if name not in _MODULE_BOOKKEEPING} | own_tensors(module)
+    state = {name: value for name, value in vars(module).items() if name not in _MODULE_BOOKKEEPING} | own_tensors(
+        module
+    )
     return original, tuple((name, summary(value)) for name, value in state.items())
 
 
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 
-def _block_patches(model: nn.Module, patches: dict[nn.Module, Patch], excluded: dict[nn.Module, str]) -> list[tuple[nn.Module, Patch]]:
+def _block_patches(
+    model: nn.Module, patches: dict[nn.Module, Patch], excluded: dict[nn.Module, str]
+) -> list[tuple[nn.Module, Patch]]:
     found: list[tuple[nn.Module, Patch]] = []
     for module in model.modules():
-        norms = frozenset(name for name, child in module._modules.items() if child is not None and isinstance(patches.get(child), NormPatch))
+        norms = frozenset(
+            name
+            for name, child in module._modules.items()
+            if child is not None and isinstance(patches.get(child), NormPatch)
+        )
         # Transformers looks whole models up by their class, so theirs stays.
         if not norms or module in excluded or hasattr(module, "save_pretrained") or has_foreign_forward(module):
             continue
-        if block_class(stock_class(module), norms) is not None:
+        if block_class(stock_class(module), norms) is not None:  # type: ignore[arg-type]
             found.append((module, BlockPatch(stock_class(module), norms)))
     return found

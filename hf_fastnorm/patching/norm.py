@@ -60,7 +60,7 @@ class Configuration:
             return False
 
 
-_configurations: defaultdict[Hashable, list[Configuration]] = defaultdict(list)
+_configurations: defaultdict[tuple[Any, ...], list[Configuration]] = defaultdict(list)
 
 
 def configuration_of(module: nn.Module, original: type[nn.Module]) -> Configuration:
@@ -87,7 +87,10 @@ class NormPatch:
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
         """Any call of `forward` but the usual one, with a single positional argument."""
         declared = self._input_parameters
-        given = [*args, *(kwargs[each.name] for each in declared[len(args) : len(args) + len(kwargs)] if each.name in kwargs)]
+        given = [
+            *args,
+            *(kwargs[each.name] for each in declared[len(args) : len(args) + len(kwargs)] if each.name in kwargs),
+        ]
         if len(given) == len(args) + len(kwargs):
             while 1 < len(given) <= len(declared) and given[-1] is None and declared[len(given) - 1].default is None:
                 given.pop()
@@ -149,7 +152,9 @@ class NormPatch:
         gate = (operands["gate"].dtype,) if "gate" in operands else ()
         probe = Probe(x.device, shape, (dtype, *gate), gradients=needs_gradients(list(operands.values())))
 
-        parameters = tuple((operands[name].shape, operands[name].dtype) for name in ("weight", "bias") if name in operands)
+        parameters = tuple(
+            (operands[name].shape, operands[name].dtype) for name in ("weight", "bias") if name in operands
+        )
         key = (probe, parameters, autocast_dtype(x.device.type))
         if key not in configuration.confirmed:
             try:
@@ -171,7 +176,9 @@ class NormPatch:
                 return match
         raise Declined("gradients are needed, and autograd rounds this module's in a way that no backward kernel does")
 
-    def _stock(self, module: nn.Module, x: Tensor, residual: Tensor | None = None, **others: Tensor) -> dict[str, Tensor]:
+    def _stock(
+        self, module: nn.Module, x: Tensor, residual: Tensor | None = None, **others: Tensor
+    ) -> dict[str, Tensor]:
         total = x if residual is None else x + residual
         gate = (others["gate"],) if "gate" in others else ()
         return {"sum": total, "output": self.original.forward(module, total, *gate)}

@@ -24,7 +24,11 @@ def reduce_patched(module: nn.Module) -> tuple[Any, ...]:
     elif isinstance(patch, BlockPatch):
         described = {"fused_norms": sorted(patch.norms)}
     state: Any = module.__getstate__()
-    return rebuild, (FORMAT, original_class(type(module)), described), {name: state[name] for name in state if name != STATE}
+    return (
+        rebuild,
+        (FORMAT, original_class(type(module)), described),
+        {name: state[name] for name in state if name != STATE},
+    )
 
 
 def rebuild(format: int, cls: type[nn.Module], described: dict[str, Any]) -> nn.Module:

@@ -54,7 +54,9 @@ def probe_shape(ndim: int, row_shape: Sequence[int]) -> tuple[int, ...]:
     return (*(2, 3, 2, 2, 2, 2, 2, 2)[: ndim - len(row_shape)], *row_shape)
 
 
-def matches(module: nn.Module, original: type[nn.Module], probe: Probe, likely: Recipe | None = None) -> Iterator[Match]:
+def matches(
+    module: nn.Module, original: type[nn.Module], probe: Probe, likely: Recipe | None = None
+) -> Iterator[Match]:
     """Every recipe that the module computes in these circumstances, and the ambient autocast. At least one."""
     with isolated(probe.device, keep_autocast=True):
         traced, stand_in = _trace_module(module, original, probe)
@@ -79,7 +81,9 @@ def _trace_module(module: nn.Module, original: type[nn.Module], probe: Probe) ->
 
     def replace(name: str, tensor: Tensor) -> Tensor:
         with torch.utils._python_dispatch._disable_current_modes():
-            return leaves.setdefault(f"self.{name}", _example(probe, tensor.shape, probe.parameter_dtype or tensor.dtype))
+            return leaves.setdefault(
+                f"self.{name}", _example(probe, tensor.shape, probe.parameter_dtype or tensor.dtype)
+            )
 
     stand_in = StandIn(module, original, replace)
     try:
@@ -96,7 +100,10 @@ def _example(probe: Probe, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def _inputs(probe: Probe) -> dict[str, Tensor]:
-    return {name: _example(probe, probe.shape, dtype) for name, dtype in zip(("x", "gate"), probe.input_dtypes, strict=False)}
+    return {
+        name: _example(probe, probe.shape, dtype)
+        for name, dtype in zip(("x", "gate"), probe.input_dtypes, strict=False)
+    }
 
 
 def _in_order(module: nn.Module, names: Mapping[str, Tensor]) -> tuple[str, ...]:
@@ -112,7 +119,9 @@ def _candidates(traced: Trace, probe: Probe, examples: Examples, likely: Recipe 
     group_width = traced.row_width if traced.row_width != probe.shape[-1] else None
     if len(examples) > 2 or (group_width and probe.shape[-1] % group_width):
         return
-    for recipe in sorted(MODULE_RECIPES, key=lambda recipe: likely is None or recipe != likely._replace(group_width=None)):
+    for recipe in sorted(
+        MODULE_RECIPES, key=lambda recipe: likely is None or recipe != likely._replace(group_width=None)
+    ):
         gated = recipe.gate != "none"
         if gated == (len(probe.input_dtypes) == 2) and (len(examples) < 2 or recipe.kind == "layer"):
             if recipe.is_torch_operator:
@@ -130,7 +139,7 @@ def _trace_reference(recipe: Recipe, probe: Probe, examples: Examples) -> Trace 
         for role, (name, shape, dtype) in zip(("weight", "bias"), examples, strict=False):
             operands[role] = leaves[f"self.{name}"] = _example(probe, shape, dtype)
         try:
-            return trace(lambda: reference.evaluate(recipe, 1.0, **operands)["output"], leaves, probe.gradients)
+            return trace(lambda: reference.evaluate(recipe, 1.0, 1.0, **operands)["output"], leaves, probe.gradients)
         except RuntimeError:  # the recipe does not take such operands
             return None
 
@@ -148,7 +157,10 @@ def recognise(module: nn.Module, original: type[nn.Module]) -> Match:
                 continue
             if len(found) > 1 and found[0].parameters:  # a float32 weight tells the look-alikes apart
                 try:
-                    also = {match.recipe for match in matches(module, original, probe._replace(parameter_dtype=torch.float32))}
+                    also = {
+                        match.recipe
+                        for match in matches(module, original, probe._replace(parameter_dtype=torch.float32))
+                    }
                 except Unrecognised:
                     also = set()
                 found.sort(key=lambda match: match.recipe not in also)

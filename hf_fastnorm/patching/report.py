@@ -39,20 +39,30 @@ class Report:
             yield pattern, str(count), text
 
     def _headline(self) -> str:
-        return f"hf_fastnorm: {len(self.patched)} norms patched, {len(self.skipped)} skipped, {len(self.fused)} modules with a fused add"
+        norms = f"{len(self.patched)} norms patched, {len(self.skipped)} skipped"
+        return f"hf_fastnorm: {norms}, {len(self.fused)} modules with a fused add"
 
     def __repr__(self) -> str:
         rows = list(self._rows())
         width = max((len(name) for name, _, _ in rows), default=0)
         lines = [
-            textwrap.fill(text, max(120, width + 60), initial_indent=f"  {name:<{width}} {count:>4}  ", subsequent_indent=" " * (width + 9))
+            textwrap.fill(
+                text,
+                max(120, width + 60),
+                initial_indent=f"  {name:<{width}} {count:>4}  ",
+                subsequent_indent=" " * (width + 9),
+            )
             for name, count, text in rows
         ]
         return "\n".join([self._headline(), *lines])
 
     def _repr_html_(self) -> str:
         def row(cells: tuple[str, str, str], tag: str) -> str:
-            return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in cells) + "</tr>"
+            return (
+                "<tr>"
+                + "".join(f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in cells)
+                + "</tr>"
+            )
 
         rows = [row(("Module", "Count", "Status"), "th"), *(row(cells, "td") for cells in self._rows())]
         return f"<table><caption>{self._headline()}</caption>{''.join(rows)}</table>"
@@ -82,13 +92,15 @@ def _describe(module: nn.Module, patch: NormPatch) -> str:
     if patch.options.numerics != "exact":
         notes.append(patch.options.numerics)
     device = next((tensor.device for tensor in own_tensors(module).values() if not tensor.is_meta), None)
-    if not patch.calls and device is not None and (reason := selection.missing_on(device)):
-        notes.append(f"will run its original code: {reason}")
+    if not patch.calls and device is not None and (missing := selection.missing_on(device)):
+        notes.append(f"will run its original code: {missing}")
     return ", ".join(notes)
 
 
 def _with_calls(text: str, calls: Counter[str]) -> str:
-    return "; ".join([text, *(f"{label} x{count}" for label, count in calls.items())] if calls else [text, "not called yet"])
+    return "; ".join(
+        [text, *(f"{label} x{count}" for label, count in calls.items())] if calls else [text, "not called yet"]
+    )
 
 
 def _pattern(name: str) -> str:

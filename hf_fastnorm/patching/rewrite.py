@@ -91,14 +91,16 @@ def _locate(node: ast.AST, code: CodeType, owner: str = "_") -> tuple[str, ast.F
 
 
 def _compile(owner: str, definition: ast.FunctionDef, like: CodeType) -> CodeType:
-    """Compiles the definition with its own lines, in a scope that gives it the same free variables and mangled names."""
+    """Compiles the definition with its own lines, in a scope with the same free variables and mangled names."""
     free = ", ".join(name for name in (FUSED, *like.co_freevars) if name != "__class__")
     scope = "pass" if owner in like.co_freevars else f"global {owner}"
     module = ast.parse(f"def enclosing({free}):\n {scope}\n class {owner}: pass")
     next(node for node in ast.walk(module) if isinstance(node, ast.ClassDef)).body = [definition]
     flags = like.co_flags & __future__.annotations.compiler_flag
     compiled = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
-    return next(code for code in _nested(compiled) if (code.co_name, code.co_firstlineno) == (like.co_name, like.co_firstlineno))
+    return next(
+        code for code in _nested(compiled) if (code.co_name, code.co_firstlineno) == (like.co_name, like.co_firstlineno)
+    )
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -26,7 +26,7 @@ class StandIn:
         self._replace = replace
         self._handed_out: dict[str, Any] = {}
         self._original = original
-        self._double = object.__new__(_double_class(original))
+        self._double = object.__new__(_double_class(original))  # type: ignore[arg-type]
         state = {name: copy.copy(value) if isinstance(value, dict) else value for name, value in vars(module).items()}
         state.pop("forward", None)
         object.__getattribute__(self._double, "__dict__").update(state, _stand_in=self)

@@ -51,7 +51,7 @@ def put_on(module: nn.Module, patch: Patch) -> None:
         vars(module)[SKIPPED] = patch
         return
     if type(module) is patch.original:
-        patched = norm_class(patch.original) if isinstance(patch, NormPatch) else block_class(*patch)
+        patched = norm_class(patch.original) if isinstance(patch, NormPatch) else block_class(*patch)  # type: ignore[arg-type]
         if patched is None:
             return
         _set_class(module, patched)

@@ -42,7 +42,13 @@ def trace(function: Callable[[], Any], leaves: Mapping[str, Tensor], gradients: 
         output = function()
     if not isinstance(output, Tensor):
         raise Untraceable(f"it returns a {type(output).__name__}, not one tensor")
-    forward = Trace((tracer.expression(output), output.dtype, output.shape), None, tracer.eps, tracer.row_width, frozenset(tracer.operations))
+    forward = Trace(
+        (tracer.expression(output), output.dtype, output.shape),
+        None,
+        tracer.eps,
+        tracer.row_width,
+        frozenset(tracer.operations),
+    )
     if not gradients or not output.requires_grad:
         return forward
 
@@ -52,8 +58,14 @@ def trace(function: Callable[[], Any], leaves: Mapping[str, Tensor], gradients: 
         tracer.remember(seed, name)
     names = sorted(leaves)
     with tracer, torch.autocast(output.device.type, enabled=False):
-        found = torch.autograd.grad([output, leaves["x"]], [leaves[name] for name in names], list(seeds.values()), allow_unused=True)
-    return forward._replace(gradients=frozenset((name, tracer.expression(grad)) for name, grad in zip(names, found, strict=True) if grad is not None))
+        found = torch.autograd.grad(
+            [output, leaves["x"]], [leaves[name] for name in names], list(seeds.values()), allow_unused=True
+        )
+    return forward._replace(
+        gradients=frozenset(
+            (name, tracer.expression(grad)) for name, grad in zip(names, found, strict=True) if grad is not None
+        )
+    )
 
 
 class _Tracer(TorchDispatchMode):
@@ -88,7 +100,9 @@ class _Tracer(TorchDispatchMode):
                 return expression
         return "a tensor from elsewhere", object()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__
         if name in ("promote_types", "result_type"):
@@ -150,14 +164,21 @@ class _Tracer(TorchDispatchMode):
         # Other operations may care for the dtypes that they are given.
         dtypes = tuple(value.dtype for value in args if isinstance(value, Tensor))
         spread = tuple(_broadcast(value, result) for value in args if isinstance(value, Tensor))
-        return _rounded((name, self.expression(args), dtypes, spread, self.expression(sorted(kwargs.items()))), result.dtype)
+        return _rounded(
+            (name, self.expression(args), dtypes, spread, self.expression(sorted(kwargs.items()))), result.dtype
+        )
 
     def _operands(self, name: str, args: Sequence[Any], result: Tensor) -> list[Expression]:
-        adds_epsilon = name == "add" and self.eps is None and not isinstance(args[1], Tensor) and result.shape[-1:] == (1,)
+        adds_epsilon = (
+            name == "add" and self.eps is None and not isinstance(args[1], Tensor) and result.shape[-1:] == (1,)
+        )
         if adds_epsilon and self.row_width is not None:
             self.eps = float(args[1])
             return [self.expression(args[0]), "eps"]
-        return [(self.expression(value), _broadcast(value, result)) if isinstance(value, Tensor) else value for value in args]
+        return [
+            (self.expression(value), _broadcast(value, result)) if isinstance(value, Tensor) else value
+            for value in args
+        ]
 
 
 def _rounded(expression: Expression, dtype: torch.dtype) -> Expression:
@@ -165,7 +186,12 @@ def _rounded(expression: Expression, dtype: torch.dtype) -> Expression:
 
 
 def _reduces_last_dimension(args: Sequence[Any]) -> bool:
-    return len(args) > 1 and args[1] is not None and args[0].ndim > 0 and [dim % args[0].ndim for dim in args[1]] == [args[0].ndim - 1]
+    return (
+        len(args) > 1
+        and args[1] is not None
+        and args[0].ndim > 0
+        and [dim % args[0].ndim for dim in args[1]] == [args[0].ndim - 1]
+    )
 
 
 def _broadcast(operand: Tensor, result: Tensor) -> Expression:

@@ -27,7 +27,9 @@ class Verification:
         return self.identical
 
     def __str__(self) -> str:
-        verdict = "identical" if self.identical else f"different, by up to {self.max_abs_diff:.3g}: {self.first_difference}"
+        verdict = (
+            "identical" if self.identical else f"different, by up to {self.max_abs_diff:.3g}: {self.first_difference}"
+        )
         caveat = "; the unpatched model does not repeat its own output, so this says nothing about the patch"
         return verdict if self.stock_repeats else verdict + caveat
 
@@ -72,7 +74,12 @@ def unpatched(model: nn.Module) -> Iterator[None]:
 def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
     # A call may change its arguments (a cache, a feature dict), and in training mode running statistics too.
     args, kwargs = _copied(args), _copied(kwargs)
-    buffers = [(buffer, buffer.clone()) for module in model.modules() if module.training for buffer in module.buffers(recurse=False)]
+    buffers = [
+        (buffer, buffer.clone())
+        for module in model.modules()
+        if module.training
+        for buffer in module.buffers(recurse=False)
+    ]
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.no_grad(), torch.random.fork_rng(gpus):
         try:
@@ -83,7 +90,10 @@ def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
 
 
 def _copied(value: Any) -> Any:
-    memo = {id(tensor): tensor.detach().clone() if tensor.is_contiguous() else tensor for _, tensor in _tensors(value, "", set())}
+    memo = {
+        id(tensor): tensor.detach().clone() if tensor.is_contiguous() else tensor
+        for _, tensor in _tensors(value, "", set())
+    }
     return copy.deepcopy(value, memo)
 
 

@@ -1,0 +1,64 @@
+# Every target sets up .venv by itself, with the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SOURCES := setup.cfg setup.py constraints.txt $(wildcard csrc/*.h csrc/cpu/*)
+# The tests that meet Transformers. They run on its oldest supported version too.
+PATCHING_TESTS := $(addprefix tests/test_,$(addsuffix .py,models model_types recognition fusion patching))
+SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+	--kernel-name 'regex=^(rms_norm|layer_norm|rms_backward|column_sums)$$'
+
+.PHONY: demo test test-oldest test-packages lint sanitize notebooks model-table figures
+
+demo: .venv/base
+	$(BIN)/hf-fastnorm
+
+test: .venv/dev
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+
+test-oldest: .venv/dev .venv/oldest
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 -m "not hub" $(PATCHING_TESTS)
+
+test-packages: .venv/dev
+	.ci/check-packages $(BIN)/python
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror csrc/*.h csrc/*/*
+
+# Needs a GPU and the CUDA toolkit. API errors are off because cuda-bindings probes the driver for what it has.
+sanitize: .venv/dev
+	$(SANITIZE) --tool memcheck $(BIN)/python tests/sanitized_calls.py
+	$(SANITIZE) --tool racecheck $(BIN)/python tests/sanitized_calls.py
+
+# Runs them and saves their outputs. SAVE= only runs them.
+SAVE ?= --inplace
+notebooks: .venv/dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter-execute $(SAVE) notebooks/*.ipynb
+
+model-table: .venv/dev
+	$(BIN)/python tests/model_types.py > docs/model-types.md
+
+figures: .venv/dev
+	{ printf '# Figures\n\nWritten by `make figures` from [benchmarks/](benchmarks). The method is in [performance.md](performance.md).\n'; \
+	for file in docs/benchmarks/*.json; do \
+		printf '\n## %s\n\n' "$$(basename $$file)"; $(BIN)/hf-fastnorm bench --load $$file || exit; \
+	done; } > docs/figures.md
+	$(BIN)/hf-fastnorm bench --load docs/benchmarks/h200-eager.json --plot docs/speed.png > /dev/null
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: $(SOURCES) | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/dev: $(SOURCES) | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	touch $@ .venv/base
+
+.venv/oldest: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.1 \
+		requests==2.34.2 urllib3==2.7.0 certifi charset-normalizer
