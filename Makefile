@@ -17,7 +17,8 @@ test: .venv/dev
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test-oldest: .venv/dev .venv/oldest
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 -m "not hub" $(PATCHING_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -p xdist --quiet --numprocesses auto --maxprocesses 8 -m "not hub" $(PATCHING_TESTS)
 
 test-packages: .venv/dev
 	.ci/check-packages $(BIN)/python

@@ -22,16 +22,7 @@ enum Slot {
 };
 
 // BACKWARD_SLOTS. It shares kInput, kWeight and kVariance.
-enum BackwardSlot {
-  kGrad = 1,
-  kSumGrad,
-  kPartialSums = 4,
-  kSlope,
-  kInputGrad,
-  kMeasuredGrad,
-  kProducts = 9,
-  kVarianceGrad
-};
+enum BackwardSlot { kGrad = 1, kPartialSums = 4, kSlope, kInputGrad, kMeasuredGrad, kProducts = 9, kVarianceGrad };
 
 constexpr int kMostLevels = 4;
 

@@ -53,99 +53,88 @@ def saving_for_backward(task: Task) -> Task:
 def _attach(
     task: Task, names: tuple[str, ...], tensors: Sequence[Tensor], results: list[Tensor], calls: Counter[str]
 ) -> list[Tensor]:
-    # With x given twice, its two gradients go back apart and autograd adds them up in its own order.
-    twin = (tensors[0],) if _returns_apart(task, tensors[0].dtype) else ()
-    attached = _Norm.apply((task, dict(zip(names, results, strict=True)), calls), *tensors, *twin)
-    return list(attached[: len(task.results)])
+    """Ties results that a kernel has already written into the graph."""
+    inputs, written = dict(zip(task.inputs, tensors, strict=True)), dict(zip(names, results, strict=True))
+    if "residual" in inputs:
+        # A node of its own, so that whoever asks for the sum's gradient gets the part that comes through the norm.
+        inputs["x"] = _Sum.apply([written.pop("sum")], inputs["x"], inputs.pop("residual"))
+    if task.recipe.splits_gradient(inputs["x"].dtype):
+        # With x given twice, its two gradients go back apart and autograd adds them up in its own order.
+        inputs["measured"] = inputs["x"]
+    output = _Norm.apply((task, tuple(inputs), written, calls), *inputs.values())
+    return [output, inputs["x"]][: len(task.results)]
 
 
-def _returns_apart(task: Task, dtype: torch.dtype) -> bool:
-    return "residual" not in task.inputs and task.recipe.splits_gradient(dtype)
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, written: list[Tensor], x: Tensor, residual: Tensor) -> Tensor:
+        return written[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
+        return None, grad, grad
 
 
 class _Norm(torch.autograd.Function):
-    """Adopts results that a kernel has already written."""
+    @staticmethod
+    def forward(
+        ctx: Any, call: tuple[Task, tuple[str, ...], dict[str, Tensor], Counter[str]], *tensors: Tensor
+    ) -> Tensor:
+        ctx.task, ctx.names, written, ctx.calls = call
+        save(ctx, dict(zip(ctx.names, tensors, strict=True)) | written)
+        return written["output"]
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Task, dict[str, Tensor], Counter[str]], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.task, results, ctx.calls = call
-        save(ctx, dict(zip(ctx.task.inputs, tensors, strict=False)), results)
-        return (results["output"], results["sum"]) if "sum" in results else (results["output"],)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, sum_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        task: Task = ctx.task
-        needed = {name for name, needs in zip(task.inputs, ctx.needs_input_grad[1:], strict=False) if needs}
-        grads = backward(ctx, task, needed, grad, sum_grad, partial(run_backward, calls=ctx.calls))
-        names = (*task.inputs, "measured")[: len(ctx.needs_input_grad) - 1]
-        return None, *map(grads.get, names)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needed = {name for name, needs in zip(ctx.names, ctx.needs_input_grad[1:], strict=True) if needs}
+        grads = backward(ctx, ctx.task, needed, grad, partial(run_backward, calls=ctx.calls))
+        return None, *map(grads.get, ctx.names)
 
 
-def save(ctx: Any, inputs: Mapping[str, Tensor], results: Mapping[str, Tensor]) -> None:
-    saved = {
-        name: tensor for name, tensor in {**inputs, **results}.items() if name not in ("residual", "output", "sum")
-    }
-    saved["x"] = results.get("sum", inputs["x"])
-    ctx.saved_names = tuple(saved)
-    ctx.save_for_backward(*saved.values())
-    ctx.set_materialize_grads(False)
+def save(ctx: Any, tensors: Mapping[str, Tensor]) -> None:
+    """Under the name "x" goes what the norm read: the sum, if there was a residual."""
+    ctx.saved_names = tuple(name for name in ("x", "weight", "bias", "variance", "mean", "rstd") if name in tensors)
+    ctx.save_for_backward(*(tensors[name] for name in ctx.saved_names))
 
 
-def backward(
-    ctx: Any, task: Task, needed: set[str], grad: Tensor | None, sum_grad: Tensor | None, run: RunBackward
-) -> dict[str, Tensor | None]:
-    """Gradients by input name. "measured" is a second one for x, to be added after the first."""
-    if grad is None:
-        return {"x": sum_grad, "residual": sum_grad}
+def backward(ctx: Any, task: Task, needed: set[str], grad: Tensor, run: RunBackward) -> dict[str, Tensor | None]:
+    """The norm's gradients by input name. "measured" is a second one for x, to be added after the first."""
     saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
     if task.recipe.is_torch_operator:
-        grads = _operator_backward(task, saved, needed, grad, sum_grad)
-    else:
-        grads = _rms_backward(task, saved, needed, grad, sum_grad, run)
-    return {**grads, "residual": grads["x"]}
+        return _operator_backward(task, saved, needed, grad)
 
-
-def _operator_backward(
-    task: Task, saved: dict[str, Tensor], needed: set[str], grad: Tensor, sum_grad: Tensor | None
-) -> dict[str, Tensor | None]:
-    x, weight, bias = reference.operator_arguments(task.recipe, saved["x"], saved.get("weight"), saved.get("bias"))
-    wanted = [bool(needed & {"x", "residual"}), "weight" in needed, "bias" in needed]
-    grad, shape, rstd = grad.to(x.dtype), x.shape[-1:], saved["rstd"]
-    if task.recipe.kind == "torch_rms":
-        grads = [*torch.ops.aten._fused_rms_norm_backward(grad, x, shape, rstd, weight, wanted[:2]), None]
-    else:
-        # Torch's CPU kernel keeps its statistics in the parameters' dtype.
-        dtype = torch.float32 if x.device.type != "cpu" else (x if weight is None else weight).dtype
-        mean, rstd = saved["mean"].to(dtype), rstd.to(dtype)
-        grads = list(torch.ops.aten.native_layer_norm_backward(grad, x, shape, mean, rstd, weight, bias, wanted))
-    if wanted[0] and grads[0] is not None:
-        input_grad = grads[0].to(saved["x"].dtype)
-        grads[0] = input_grad if sum_grad is None else sum_grad + input_grad
-    return {
-        name: grad if wants else None for name, grad, wants in zip(("x", "weight", "bias"), grads, wanted, strict=True)
-    }
-
-
-def _rms_backward(
-    task: Task, saved: dict[str, Tensor], needed: set[str], grad: Tensor, sum_grad: Tensor | None, run: RunBackward
-) -> dict[str, Tensor | None]:
     if torch.is_grad_enabled():  # a second derivative will be taken, also through the variance
         saved["variance"] = reference.evaluate(task.recipe, task.eps, x=saved["x"])["variance"]
-    backward_task, inputs = _backward_call(task, saved, "weight" in needed, grad, sum_grad)
+    backward_task, inputs = _backward_call(task, saved, "weight" in needed, grad)
     results = backward_task.evaluate(**inputs) if torch.is_grad_enabled() else run(backward_task, inputs)
     weight_grad = results["weight_grad"] if "weight" in needed else None
     return {"x": results["input_grad"], "measured": results.get("measured_grad"), "weight": weight_grad}
 
 
+def _operator_backward(
+    task: Task, saved: dict[str, Tensor], needed: set[str], grad: Tensor
+) -> dict[str, Tensor | None]:
+    x, weight, bias = reference.operator_arguments(task.recipe, saved["x"], saved.get("weight"), saved.get("bias"))
+    names = ("x", "weight", "bias")
+    wanted = [name in needed for name in names]
+    grad, shape, rstd = grad.to(x.dtype), x.shape[-1:], saved["rstd"]
+    if task.recipe.kind == "torch_rms":
+        grads = torch.ops.aten._fused_rms_norm_backward(grad, x, shape, rstd, weight, wanted[:2])
+    else:
+        # Torch's CPU kernel keeps its statistics in the parameters' dtype.
+        dtype = torch.float32 if x.device.type != "cpu" else (x if weight is None else weight).dtype
+        mean, rstd = saved["mean"].to(dtype), rstd.to(dtype)
+        grads = torch.ops.aten.native_layer_norm_backward(grad, x, shape, mean, rstd, weight, bias, wanted)
+    return {name: grad.to(saved[name].dtype) for name, grad in zip(names, grads, strict=False) if name in needed}
+
+
 def _backward_call(
-    task: Task, saved: Mapping[str, Tensor], weight_learns: bool, grad: Tensor, sum_grad: Tensor | None
+    task: Task, saved: Mapping[str, Tensor], weight_learns: bool, grad: Tensor
 ) -> tuple[Task, dict[str, Tensor]]:
     inputs = {"x": saved["x"], "grad": grad, **saved}
-    if sum_grad is not None:
-        inputs["sum_grad"] = sum_grad
     if task.recipe.root == "pow":
         inputs["slope"] = reference.pow_slope(saved["variance"])
-    apart = _returns_apart(task, saved["x"].dtype)
+    apart = task.recipe.splits_gradient(saved["x"].dtype)
     results = ("input_grad", *(("measured_grad",) if apart else ()), *(("weight_grad",) if weight_learns else ()))
     return task._replace(inputs=tuple(inputs), results=results), inputs
 
@@ -179,5 +168,5 @@ def _require_backward_kernel(task: Task, inputs: Mapping[str, Tensor]) -> None:
             saved["weight"] = weight
         grad = rows if steps.output == steps.sum else x.new_empty(x.shape, dtype=steps.output)
         learns = weight is not None and weight.requires_grad
-        backward_task, examples = _backward_call(task, saved, learns, grad, rows if "sum" in task.results else None)
+        backward_task, examples = _backward_call(task, saved, learns, grad)
         make_backward_plan(backward_task, list(examples.values()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,9 +21,13 @@ def load(name: str, device: torch.device, dtype: torch.dtype | None) -> tuple[An
     """The model, in the checkpoint's dtype unless one is given, and its tokenizer if it has one."""
     import transformers
 
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise ValueError("there is no such folder")
     config = transformers.AutoConfig.from_pretrained(name)
     heads = " ".join(config.architectures or ())
-    if config.is_encoder_decoder:
+    if "EncoderModel" in heads:
+        loader = transformers.AutoModelForTextEncoding
+    elif config.is_encoder_decoder:
         loader = transformers.AutoModelForSeq2SeqLM
     else:
         loader = (

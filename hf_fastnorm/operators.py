@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from . import autograd, direct
 from .backends.plan import Task
 from .direct import INPUTS, TARGETS, Request
 
-BACKWARD_INPUTS = ("x", "grad", "variance", "sum_grad", "weight")
+BACKWARD_INPUTS = ("x", "grad", "variance", "weight")
 
 
 def compute(request: Request, results: tuple[str, ...], **operands: Tensor | None) -> Sequence[Tensor]:
@@ -70,8 +70,7 @@ _library.define(
     f"norm_into(Tensor? x, {_OTHERS}, Tensor(a!) output, Tensor(b!)? sum, str sharing, {_REQUEST}) -> ()", tags=_TAGS
 )
 _library.define(
-    f"rms_backward(Tensor x, Tensor grad, Tensor variance, Tensor? sum_grad, Tensor? weight, "
-    f"str results, {_REQUEST}) -> Tensor[]",
+    f"rms_backward(Tensor x, Tensor grad, Tensor variance, Tensor? weight, str results, {_REQUEST}) -> Tensor[]",
     tags=_TAGS,
 )
 
@@ -122,21 +121,20 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
     ctx.request, results, names, tensors = _parse(INPUTS, inputs)
     ctx.task = direct.task_of(ctx.request, names, results)
     ctx.mark_non_differentiable(*(tensor for name, tensor in zip(results, output, strict=True) if name not in TARGETS))
-    autograd.save(ctx, dict(zip(names, tensors, strict=True)), dict(zip(results, output, strict=True)))
+    saved = dict(zip(names + results, (*tensors, *output), strict=True))
+    autograd.save(ctx, {**saved, "x": saved.get("sum", saved["x"])})
 
 
-def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     task: Task = ctx.task
     if not autograd.has_backward(task) or task.results != autograd.saving_for_backward(task).results:
         raise RuntimeError("this graph was traced without gradients, so hf_fastnorm saved nothing for a backward pass")
     incoming = dict(zip(task.results, grads, strict=True))
     needed = {name for name, needs in zip(INPUTS, ctx.needs_input_grad, strict=False) if needs}
-    found = autograd.backward(
-        ctx, task, needed, incoming["output"], incoming.get("sum"), partial(_run_registered, ctx.request)
-    )
-    scaled, measured = found["x"], found.get("measured")
-    if scaled is not None and measured is not None:
-        found["x"] = scaled + measured
+    through_norm = needed | {"x"} if "residual" in needed else needed
+    found = autograd.backward(ctx, task, through_norm, incoming["output"], partial(_run_registered, ctx.request))
+    parts = [part for part in (incoming.get("sum"), found.get("x"), found.get("measured")) if part is not None]
+    found["x"] = found["residual"] = reduce(torch.add, parts) if parts else None
     return *(found.get(name) if name in needed else None for name in INPUTS), None, *(None for _ in ctx.request)
 
 

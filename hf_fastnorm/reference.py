@@ -147,15 +147,13 @@ def rms_backward(
     x: Tensor,
     grad: Tensor,
     variance: Tensor,
-    sum_grad: Tensor | None = None,
     weight: Tensor | None = None,
     slope: Tensor | None = None,
-    apart: bool = False,
 ) -> dict[str, Tensor]:
-    """Autograd's steps for a plain RMSNorm of x. `sum_grad` is what x has received from its other uses.
+    """Autograd's steps for a plain RMSNorm of x.
 
-    Returns "input_grad", and "weight_grad" with the "products" that it is the sum of. With `apart`, the
-    gradient that comes through the variance is left out of "input_grad" and returned as "measured_grad".
+    Returns "input_grad", and "weight_grad" with the "products" that it is the sum of. If the recipe splits the
+    gradient, what comes through the variance is left out of "input_grad" and returned as "measured_grad".
     """
     unit_dtype = recipe.precisions(x.dtype, None, _dtype(weight)).unit
     wide, rstd = x.float(), torch.rsqrt(variance)
@@ -171,10 +169,6 @@ def rms_backward(
     results = {"variance_grad": variance_grad, "products": grad * (wide * rstd).to(unit_dtype)}
     if weight is not None:
         results["weight_grad"] = results["products"].sum_to_size(weight.shape).to(weight.dtype)
-    if apart:
-        return {**results, "input_grad": scaled.to(x.dtype), "measured_grad": measured.to(x.dtype)}
-    if sum_grad is None:
-        return {**results, "input_grad": (scaled + measured).to(x.dtype)}
     if recipe.splits_gradient(x.dtype):
-        return {**results, "input_grad": sum_grad + scaled.to(x.dtype) + measured.to(x.dtype)}
-    return {**results, "input_grad": sum_grad + (scaled + measured).to(x.dtype)}
+        return {**results, "input_grad": scaled.to(x.dtype), "measured_grad": measured.to(x.dtype)}
+    return {**results, "input_grad": (scaled + measured).to(x.dtype)}

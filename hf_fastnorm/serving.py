@@ -132,49 +132,32 @@ class AddResidualRMSNormQuant(_Norm):
 
 
 class _Dequantising(nn.Module):
-    """Holds `dequant_scale` as a Python float, which no cast can round and no call must fetch from a device."""
+    """Keeps the buffer `dequant_scale` on the host and in float32, so no cast rounds it and no call waits for it."""
 
-    def _set_up(self, dequant_scale: float | Tensor, use_per_token_dequant: bool) -> None:
-        self.dequant_scale = dequant_scale
+    dequant_scale: Tensor
+
+    def _set_up(self, dequant_scale: float, use_per_token_dequant: bool) -> None:
+        self.register_buffer("dequant_scale", torch.tensor(float(dequant_scale), dtype=torch.float32, device="cpu"))
         self.use_per_token_dequant = use_per_token_dequant
 
-    @property
-    def dequant_scale(self) -> Tensor:
-        return torch.tensor(self._dequant_scale, dtype=torch.float32, device="cpu")
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        kept = self.dequant_scale
+        super()._apply(fn, recurse)
+        if not kept.is_meta:
+            self.dequant_scale = kept
+        return self
 
-    @dequant_scale.setter
-    def dequant_scale(self, value: float | Tensor) -> None:
-        self._dequant_scale: float = torch.as_tensor(value, dtype=torch.float32, device="cpu").item()
-
-    def _row_scale(self, x: Tensor, residual: Tensor, scale: Tensor | None) -> Tensor | None:
+    def _scales(self, x: Tensor, residual: Tensor, scale: Tensor | None) -> tuple[float, Tensor | None]:
+        """A number and a tensor, whose product dequantises each row of x."""
         checks.require_tensors({"x": x, "residual": residual})
         if x.dtype != torch.int32:
             raise TypeError(f"the input must have the dtype int32, not {x.dtype}")
-        return checks.per_row_scale(scale, x) if scale is not None and self.use_per_token_dequant else None
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "dequant_scale"] = self.dequant_scale
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        metadata: Any,
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
-    ) -> None:
-        key = prefix + "dequant_scale"
-        others = {name: value for name, value in state_dict.items() if name != key}
-        super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
-        if key not in state_dict:
-            missing.append(key)
-        elif torch.as_tensor(state_dict[key]).numel() != 1:
-            errors.append(f"{key} must hold one value, but its shape is {tuple(state_dict[key].shape)}")
-        else:
-            self.dequant_scale = state_dict[key]
+        row_scale = checks.per_row_scale(scale, x) if scale is not None and self.use_per_token_dequant else None
+        if torch.compiler.is_compiling():  # reading the value would break the graph
+            return 1.0, self.dequant_scale * (x.new_ones(1, dtype=torch.float32) if row_scale is None else row_scale)
+        if not self.dequant_scale.is_cpu:  # a loader has put it there
+            self.dequant_scale = self.dequant_scale.to("cpu", torch.float32)
+        return self.dequant_scale.item(), row_scale
 
 
 class DequantAddResidualRMSNormQuant(_Norm, _Dequantising):
@@ -187,8 +170,8 @@ class DequantAddResidualRMSNormQuant(_Norm, _Dequantising):
         self._set_up(dequant_scale, use_per_token_dequant)
 
     def forward(self, x: Tensor, residual: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        row_scale, codes = self._row_scale(x, residual, scale), _codes_for(x, residual)
-        request = Request("dequantise_int8", self.variance_epsilon, self._dequant_scale)
+        (number, row_scale), codes = self._scales(x, residual, scale), _codes_for(x, residual)
+        request = Request("dequantise_int8", self.variance_epsilon, number)
         write(request, x=x, residual=residual, weight=self.weight, row_scale=row_scale, output=codes, sum=residual)
         return codes, residual
 
@@ -201,8 +184,8 @@ class DequantAddResidual(_Dequantising):
         self._set_up(dequant_scale, use_per_token_dequant)
 
     def forward(self, x: Tensor, residual: Tensor, scale: Tensor | None = None) -> Tensor:
-        row_scale = self._row_scale(x, residual, scale)
-        request = Request("dequantise_add", 0.0, self._dequant_scale)
+        number, row_scale = self._scales(x, residual, scale)
+        request = Request("dequantise_add", 0.0, number)
         return compute(request, ("output",), x=x, residual=residual, row_scale=row_scale)[0]
 
 

@@ -65,11 +65,12 @@ class Chained(Block):
 class AcrossAnIf(Block):
     def forward(self, x, y):
         h = x + y
+        shift = 1
         if self.flag:
             h = h + self.mlp(self.second(h))
         kept = h
         h = self.norm(h)
-        return h, kept
+        return h + shift, kept
 
 
 class AcrossTheOtherBranch(AcrossAnIf):
@@ -202,6 +203,21 @@ def test_a_norm_that_is_replaced_or_wrapped_later():
     assert_same(patched(x, y), stock(x, y))
 
 
+def test_a_forward_that_is_replaced_on_the_class(monkeypatch):
+    stock, patched = with_patched_copy(Inline())
+    x, y = randn(3, 64), randn(3, 64)
+    monkeypatch.setattr(Inline, "forward", Named.forward)
+    assert_same(patched(x, y), stock(x, y))
+    assert verify(patch_model(patched), x, y).identical and all_calls(patched) == {"cpu with add": 1}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_gets_the_original_code():
+    stock, patched = with_patched_copy(Inline())
+    x, y = randn(3, 64), randn(3, 64)
+    assert_same(torch.jit.script(patched)(x, y), torch.jit.script(stock)(x, y))
+
+
 def test_fusion_can_be_switched_off():
     model = patch_model(small_model("llama"), fuse_residual=False)
     model(tokens())
@@ -211,8 +227,8 @@ def test_fusion_can_be_switched_off():
 def test_tracebacks_point_at_the_source():
     with pytest.raises(RuntimeError) as caught:
         patch_model(Aliased())(randn(3, 64), randn(3, 5))
-    frame = next(frame for frame in traceback.extract_tb(caught.tb) if frame.name == "forward")
-    assert (frame.filename, frame.line) == (__file__, "x = x + self.mlp(y)")
+    frames = [(frame.filename, frame.name, frame.line) for frame in traceback.extract_tb(caught.tb)]
+    assert (__file__, "forward", "x = x + self.mlp(y)") in frames
 
 
 SOURCE = """

@@ -179,6 +179,22 @@ def test_only_the_input_and_one_float_a_row_are_saved(device):
     assert [tensor.shape for tensor in saved if tensor is not x and tensor is not weight] == [(20, 1)]
 
 
+@pytest.mark.parametrize("function", [ops.add_rms_norm, ops.add_layer_norm])
+def test_the_gradient_of_the_sum_includes_the_path_through_the_norm(device, function):
+    def eager(x, residual, weight):
+        total = x + residual
+        return eager_rms_norm(total, weight) if function is ops.add_rms_norm else eager_layer_norm(
+            total, weight, None
+        ), total
+
+    x, weight, found = learning(4, 64, device=device), learning(64, device=device), []
+    for each in (function, eager):
+        output, total = each(x, x.flip(0), weight)
+        found.append(torch.autograd.grad((output * total).sum(), total))
+        assert not each(x.detach(), x.detach(), weight)[1].requires_grad
+    assert_same(*found)
+
+
 def test_a_weight_unfrozen_after_patching(device):
     stock, patched = with_patched_copy(randomise_norms(LlamaRMSNorm(256)).to(device).requires_grad_(False))
     x = learning(20, 256, device=device)

@@ -136,6 +136,7 @@ LAYOUTS = {
     "transposed heads": lambda make: make(2, 7, 4, 128).transpose(1, 2),
     "transposed heads of one token": lambda make: make(2, 1, 4, 128).transpose(1, 2),
     "transposed odd rows": lambda make: make(5, 7, 131).transpose(0, 1),
+    "one batch of a transposed tensor": lambda make: make(7, 1, 128).transpose(0, 1),
     "last token": lambda make: make(1, 7, 128)[:, -1:],
     "stepped rows": lambda make: make(40, 128)[::2],
     "stepped columns": lambda make: make(20, 256)[:, ::2],

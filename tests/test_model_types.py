@@ -21,6 +21,8 @@ NOT_ALL_ON_KERNELS = {
     "inkling_text": "not the innermost",  # norms a transposed tensor, which eager sums in another order
     "inkling2_loop_text": "not the innermost|no known recipe",  # the same, and an L2 norm
 }
+if Version(transformers.__version__) < Version("5"):
+    NOT_ALL_ON_KERNELS["gemma3n_text"] = "no known recipe"  # divides by the square root there
 
 
 def built(model_type, dtype, device):

@@ -39,7 +39,7 @@ def variants():
     cases = [*zip(recipes, itertools.cycle(SIZES)), *itertools.product([Recipe(), NAMED_RECIPES["layer"]], SIZES)]
     for index, (recipe, (rows, width)) in enumerate(cases):
         yield forward_variant(recipe, FLOAT_DTYPES[index % 3], width, index % 2 == 0, index % 5 != 0), rows
-    extras = ["products", "sum_grad", "partial_sums", "measured_grad"]
+    extras = ["products", "slope", "partial_sums", "measured_grad"]
     for recipe, extra, dtype, (rows, width) in zip(RMS_RECIPES.values(), extras, FLOAT_DTYPES * 2, SIZES, strict=False):
         dtypes = dict.fromkeys(["x", "grad", "weight", "input_grad", extra], dtype)
         yield Variant(recipe, tuple(dtypes.items()), width, aligned=True, exact=True), rows

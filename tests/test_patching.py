@@ -280,6 +280,12 @@ def test_verify_leaves_everything_as_it_was():
         assert snapshot(model) == before and torch.equal(torch.get_rng_state(), state)
 
 
+def test_verify_leaves_its_arguments_alone():
+    x = randn(2, 3, 8).transpose(0, 1)
+    before = x.clone()
+    assert verify(nn.Sequential(nn.SiLU(inplace=True), nn.LayerNorm(8)), x).identical and torch.equal(x, before)
+
+
 def test_verify_copies_a_cache():
     model = patch_model(small_model("llama"))
     output = model(tokens(), use_cache=True)

@@ -1,5 +1,6 @@
 """Norms are known by what they compute, whatever they are called."""
 
+import collections
 import types
 
 import pytest
@@ -9,7 +10,6 @@ from support import all_calls, assert_on_kernels, assert_same, eager_rms_norm, r
 from torch import nn
 from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
-from transformers.models.gemma3n.modeling_gemma3n import Gemma3nRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.nemotron.modeling_nemotron import NemotronLayerNorm1P
 from transformers.models.olmo.modeling_olmo import OlmoLayerNorm
@@ -45,6 +45,11 @@ def in_place_steps(self, x):
     return (wide * variance.rsqrt_()).type_as(x) * self.gain
 
 
+def by_pow(self, x):
+    wide = x.float()
+    return (wide * torch.pow(wide.pow(2).mean(-1, keepdim=True) + 1e-6, -0.5) * self.gain.float()).type_as(x)
+
+
 def grouped(values, size):
     return unit(values.unflatten(-1, (-1, size)), 1e-6).flatten(-2)
 
@@ -54,7 +59,7 @@ NORMS = {
     "gemma": (lambda: GemmaRMSNorm(WIDTH), "RMSNorm (gemma)"),
     "t5": (lambda: T5LayerNorm(WIDTH), "RMSNorm (t5)"),
     "olmo2": (lambda: Olmo2RMSNorm(WIDTH), "RMSNorm (fp32)"),
-    "gemma3n": (lambda: Gemma3nRMSNorm(WIDTH), "RMSNorm (fp32)"),
+    "by pow": (lambda: module_of(by_pow), "RMSNorm (fp32)"),
     "weightless": (lambda: module_of(lambda self, x: unit(x, 1e-5).to(x.dtype)), "without a weight"),
     "cohere": (lambda: CohereLayerNorm(WIDTH), "written-out LayerNorm"),
     "cohere by head": (lambda: CohereLayerNorm((3, WIDTH)), "written-out LayerNorm"),
@@ -87,7 +92,7 @@ WITH_BACKWARD = [
     "gemma",
     "t5",
     "olmo2",
-    "gemma3n",
+    "by pow",
     "weightless",
     "olmo",
     "nemotron",
@@ -168,6 +173,9 @@ IMPOSTORS = {
     "writes its input": (lambda self, x: eager_rms_norm(x.mul_(1), self.gain), "writes to its input"),
     "returns two": (lambda self, x: (eager_rms_norm(x, self.gain), x), "returns a tuple"),
     "counts": (counting, "changes its own attributes"),
+    "records deeper": (lambda self, x: self.nested["a"].append(x) or eager_rms_norm(x, self.gain), "changes its own"),
+    "queues": (lambda self, x: self.queue.append(1) or eager_rms_norm(x, self.gain), "uses `queue`, a deque"),
+    "calls back": (lambda self, x: self.callback(1) or eager_rms_norm(x, self.gain), "uses `callback`"),
     "records": (recording, "changes its own attributes"),
 }
 
@@ -175,11 +183,14 @@ IMPOSTORS = {
 @pytest.mark.parametrize("name", IMPOSTORS)
 def test_impostors_are_skipped_with_the_reason(name):
     function, words = IMPOSTORS[name]
-    module = module_of(function, "HonestRMSNorm", count=0, seen=[])
+    seen, queue = [], collections.deque()
+    module = module_of(
+        function, "HonestRMSNorm", count=0, seen=seen, nested={"a": seen}, queue=queue, callback=seen.append
+    )
     cls, state = type(module), torch.get_rng_state()
     found = report(patch_model(module))
     assert not found.patched and words in found.skipped[""]
-    assert type(module) is cls and (module.count, module.seen) == (0, [])
+    assert type(module) is cls and (module.count, seen, len(queue)) == (0, [], 0)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -207,10 +218,57 @@ def test_code_that_branches_on_how_it_is_called(no_grad):
     assert all_calls(patched)["cpu"] == 2
 
 
+def test_code_that_branches_on_sizes(no_grad):
+    def forward(self, x):
+        output = eager_rms_norm(x, self.gain, rounding="fp32" if x.shape[1] == 1 else "llama")
+        return -output if len(x) == 7 else output
+
+    stock, patched = with_patched_copy(module_of(forward).bfloat16())
+    for shape in [(4, 5), (4, 1), (7, 5), (1, 9)]:
+        x = randn(*shape, WIDTH, dtype=torch.bfloat16)
+        assert_same(patched(x), stock(x))
+    assert all_calls(patched)["cpu"] == 2
+
+
+def test_other_modules_are_neither_run_nor_registered():
+    registry, runs = {}, []
+
+    class Registered(nn.Module):
+        def __init_subclass__(cls, *, key):
+            registry[key] = cls
+
+    class Tap(Registered, key="tap"):
+        def forward(self, x):
+            runs.append(x)
+            return x
+
+    class Norm(Registered, key="norm"):
+        def forward(self, x):
+            return eager_rms_norm(x, None)
+
+    class Lazy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.UninitializedParameter()
+
+    assert list(report(patch_model(nn.Sequential(Tap(), Norm(), Lazy()))).patched) == ["1"]
+    assert registry == {"tap": Tap, "norm": Norm} and not runs
+
+
+@pytest.mark.parametrize("method", ["forward", "_norm"])
+def test_a_method_that_is_replaced_on_the_class(method, monkeypatch, no_grad):
+    stock, patched = with_patched_copy(randomised(GemmaRMSNorm(WIDTH)))
+    x = randn(3, WIDTH)
+    patched(x)
+    monkeypatch.setattr(GemmaRMSNorm, method, lambda self, x: x.tanh())
+    assert_same(patched(x), stock(x))
+    assert not report(patch_model(GemmaRMSNorm(WIDTH))).patched
+
+
 def test_settings_are_read_at_call_time(no_grad):
     def forward(self, x):
         output = eager_rms_norm(x, self.gain if self.scaled else None, self.config.epsilon)
-        return output * 2 if self.training else output
+        return output * 2 if self.training or hasattr(self, "doubles") else output
 
     stock, patched = with_patched_copy(
         module_of(forward, scaled=True, config=types.SimpleNamespace(epsilon=1e-6)).eval()
@@ -222,6 +280,7 @@ def test_settings_are_read_at_call_time(no_grad):
         lambda module: setattr(module, "scaled", False),
         lambda module: module.train(),
         lambda module: module.eval(),
+        lambda module: setattr(module, "doubles", True),
     ):
         change(stock), change(patched)
         assert_same(patched(x), stock(x))

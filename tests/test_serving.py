@@ -170,7 +170,8 @@ def test_dequant_scale_is_state_that_no_cast_rounds():
         assert module.dequant_scale == 2.0
         with pytest.raises(RuntimeError, match=r"Missing key.*dequant_scale"):
             module.load_state_dict({name: value for name, value in state.items() if name != "dequant_scale"})
-    assert module(torch.ones(1, 8, dtype=torch.int32), torch.ones(1, 8)).tolist() == [[3.0] * 8]
+    module.state_dict()["dequant_scale"].copy_(4.0)  # as vLLM loads weights
+    assert module(torch.ones(1, 8, dtype=torch.int32), torch.ones(1, 8)).tolist() == [[5.0] * 8]
 
 
 @pytest.mark.gpu

@@ -22,7 +22,6 @@ struct Options {
   int post;
   int quantised;
   int float32_moments;  // LayerNorm of half-precision rows that the model first casts to float32
-  int split_gradient;
   Format sum, unit, product;
   Format formats[kSlots];
 };

@@ -27,25 +27,12 @@ class RmsBackward : Workspace {
     const auto scaled = [=](Index column) INLINED { return at(unit_grad, column) * rstd; };
     const auto measured = [=](Index column) INLINED { return square_grad * (2.f * at(x, column)); };
 
-    with_type(options.formats[kInputGrad], [&](auto type) INLINED {
-      using Input = decltype(type);
-      if (row.has(kMeasuredGrad)) {
-        write_as<Input>(row, kInputGrad, scaled);
-        return write_as<Input>(row, kMeasuredGrad, measured);
-      }
-      const auto both = [=](Index column) INLINED { return scaled(column) + measured(column); };
-      if (!row.has(kSumGrad)) return write_as<Input>(row, kInputGrad, both);
-
-      const float* sum_grad = view(row, kSumGrad, grad_);
-      if (options.split_gradient) {
-        write_as<Input>(row, kInputGrad, [=](Index column) INLINED {
-          return Input::round(at(sum_grad, column) + Input::round(scaled(column))) + Input::round(measured(column));
-        });
-      } else {
-        write_as<Input>(row, kInputGrad,
-                        [=](Index column) INLINED { return at(sum_grad, column) + Input::round(both(column)); });
-      }
-    });
+    if (row.has(kMeasuredGrad)) {
+      write(row, kInputGrad, scaled);
+      write(row, kMeasuredGrad, measured);
+    } else {
+      write(row, kInputGrad, [=](Index column) INLINED { return scaled(column) + measured(column); });
+    }
   }
 
  private:

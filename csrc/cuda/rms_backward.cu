@@ -10,16 +10,9 @@ namespace {
 struct Inputs {
   Packed<Input> x;
   Packed<Grad> grad;
-  Packed<SumGrad> sum_grad;
 };
 
 inline Index chain_count() { return static_cast<Index>(gridDim.x) * kRowsPerBlock; }
-
-Floats input_gradient(Floats scaled, Floats measured, Floats sum_grad) {
-  if constexpr (!kPresent<SumGrad>) return scaled + measured;
-  if constexpr (kSplitsGradient) return round_to<Input>(sum_grad + round_to<Input>(scaled)) + round_to<Input>(measured);
-  return sum_grad + round_to<Input>(scaled + measured);
-}
 
 // Calls take_product(step, column, product) along the row.
 template <class TakeProduct>
@@ -27,14 +20,12 @@ void differentiate(const Arguments& arguments, const Assignment& assigned, TakeP
   const Row row(arguments, assigned.number);
   const Span<Input> x(row, kInput);
   const Span<Grad> grad(row, kGrad);
-  const Span<SumGrad> sum_grad(row, kSumGrad);
   const Span<Weight> weight(row, kWeight);
 
-  const auto inputs = tile<kResident>(
-      [&](int, int column) { return Inputs{x.load(column), grad.load(column), sum_grad.load(column)}; });
+  const auto inputs = tile<kResident>([&](int, int column) { return Inputs{x.load(column), grad.load(column)}; });
   if (const Index ahead = chain_count();
       kPrefetchRows && threadIdx.x == 0 && assigned.number + ahead < arguments.rows) {
-    x.prefetch(ahead), grad.prefetch(ahead), sum_grad.prefetch(ahead);
+    x.prefetch(ahead), grad.prefetch(ahead);
   }
   const float rstd = rsqrtf(row.scalar(kVariance));
   const auto unit_grads = tile<kResident>([&](int step, int column) {
@@ -64,8 +55,7 @@ void differentiate(const Arguments& arguments, const Assignment& assigned, TakeP
     const Floats scaled = unit_grads(step, column).floats_after(rstd_grad) * rstd;
     const Floats measured = square_grad * (2.f * loaded.x.floats_after(rstd_grad));
     if constexpr (kReturnsApart) measured_grad.store(column, Packed<Input>(measured));
-    input_grad.store(
-        column, Packed<Input>(kReturnsApart ? scaled : input_gradient(scaled, measured, loaded.sum_grad.floats())));
+    input_grad.store(column, Packed<Input>(kReturnsApart ? scaled : scaled + measured));
   });
 }
 

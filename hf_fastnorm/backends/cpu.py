@@ -77,7 +77,6 @@ class CpuKernel:
             recipe.post,
             recipe.quantised is not None,
             recipe.rounding != "native",
-            recipe.splits_gradient(steps.sum),
             *map(FORMATS.index, (steps.sum, steps.unit, steps.product)),
             *(FORMATS.index(dtypes.get(name)) for name in variant.slots),
         )

@@ -89,7 +89,7 @@ def _for_bandwidth(variant: Variant, order: Order, vector: int) -> tuple[int, in
 
 def _registers(variant: Variant, threads: int, columns: int) -> int:
     """Enough not to spill. Uncapped, the compiler takes twice that, and RMSNorm at 4096 falls from 99% to 92%."""
-    streams = ["x", "residual", "gate", "grad", "sum_grad", "partial_sums"] + ["bias"] * (variant.recipe.kind == "rms")
+    streams = ["x", "residual", "gate", "grad", "partial_sums"] + ["bias"] * (variant.recipe.kind == "rms")
     held = columns * sum(dtype.itemsize for name, dtype in variant.dtypes if name in streams) // 4
     if variant.recipe.add == "scaled_residual":
         held += columns  # the norm's input beside the parts of the stored sum, which rounds otherwise

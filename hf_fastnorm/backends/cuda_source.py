@@ -29,10 +29,7 @@ def source(variant: Variant, order: Order, shape: Shape) -> str:
     recipe, steps = variant.recipe, variant.precisions
     formats = {
         "Input": variant.dtype("x"),
-        **{
-            _camel(name): variant.dtype(name)
-            for name in ("residual", "gate", "weight", "bias", "output", "grad", "sum_grad")
-        },
+        **{_camel(name): variant.dtype(name) for name in ("residual", "gate", "weight", "bias", "output", "grad")},
         **{name.title(): getattr(steps, name) for name in ("sum", "held", "unit", "product")},
     }
     constants = {
@@ -45,7 +42,6 @@ def source(variant: Variant, order: Order, shape: Shape) -> str:
         "FindsScale": recipe.finds_scale,
         "ScalesEachRow": variant.has("row_scale") and recipe.add == "scaled_input",
         "DividesOutput": variant.has("row_scale") and recipe.add != "scaled_input",
-        "SplitsGradient": recipe.splits_gradient(steps.sum),
         "ReturnsApart": variant.has("measured_grad"),
         "StoresProducts": variant.has("products"),
         "SumsChains": variant.has("partial_sums"),

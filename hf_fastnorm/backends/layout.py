@@ -30,9 +30,14 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 def is_row_major(tensor: Tensor) -> bool:
     """Whether the dimensions lie in their own order, gaps allowed. Eager's results are then contiguous."""
-    strides = tensor.stride()
-    inner_extents = (size * stride for size, stride in zip(tensor.shape[1:], strides[1:], strict=True))
-    return strides[-1] > 0 and all(outer >= inner for outer, inner in zip(strides, inner_extents, strict=False))
+    sizes, strides = tensor.shape, tensor.stride()
+    extents = [size * stride for size, stride in zip(sizes[1:], strides[1:], strict=True)]
+    # Eager passes on the stride of a dimension of size 1, which is then arbitrary.
+    nested = (
+        outer == inner or (outer > inner and size > 1)
+        for size, outer, inner in zip(sizes, strides, extents, strict=False)
+    )
+    return (strides[-1] == 1 or (strides[-1] > 1 and sizes[-1] > 1)) and all(nested)
 
 
 def has_innermost_rows(tensor: Tensor) -> bool:

@@ -33,7 +33,7 @@ class Task(NamedTuple):
     def evaluate(self, **inputs: Tensor) -> dict[str, Tensor]:
         """All results in plain PyTorch."""
         if "grad" in inputs:
-            return reference.rms_backward(self.recipe, **inputs, apart="measured_grad" in self.results)
+            return reference.rms_backward(self.recipe, **inputs)
         results = reference.evaluate(self.recipe, self.eps, self.scale, **inputs)
         if "rstd" in self.results:
             results.update(reference.operator_statistics(self.recipe, results["sum"], self.eps))

@@ -87,7 +87,7 @@ def _seeded_batches(variant: Variant, rows: int, device: torch.device) -> Iterat
             values[::3, -8:] *= 16  # the last columns take a path of their own, which must weigh enough to show
         return values.to(dtype).to(device)
 
-    drawn = ("x", "residual", "gate", "weight", "bias", "row_scale", "grad", "sum_grad")
+    drawn = ("x", "residual", "gate", "weight", "bias", "row_scale", "grad")
     data = {name: draw(name, dtype) for name, dtype in variant.dtypes if name in drawn}
     for first in range(0, CHECKED_ROWS, rows):
         batch = {
@@ -107,21 +107,18 @@ def _expected_forward(variant: Variant, inputs: Tensors) -> tuple[Tensors, Tenso
 
 def _expected_backward(variant: Variant, inputs: Tensors) -> tuple[Tensors, Tensors]:
     """Asks autograd itself, wherever it has the value to show."""
-    x, grad, sum_grad = inputs["x"].detach().requires_grad_(), inputs["grad"], inputs.get("sum_grad")
+    x = inputs["x"].detach().requires_grad_()
     # One copy of the weight for each row, so that its gradient is the products before they are summed.
     weight = inputs["weight"].expand(x.shape).clone().requires_grad_() if variant.has("weight") else None
     with torch.enable_grad():
         forward = reference.evaluate(variant.recipe, EPS, x=x, weight=weight)
-    roots, root_grads = (
-        ([forward["output"]], [grad]) if sum_grad is None else ([forward["output"], x], [grad, sum_grad])
-    )
     leaves = [x, forward["variance"], *([] if weight is None else [weight])]
-    input_grad, variance_grad, *weight_grad = torch.autograd.grad(roots, leaves, root_grads)
+    input_grad, variance_grad, *weight_grad = torch.autograd.grad(forward["output"], leaves, inputs["grad"])
 
     inputs = {**inputs, "variance": forward["variance"].detach()}
     if variant.has("slope"):
         inputs["slope"] = reference.pow_slope(inputs["variance"])
-    written_out = reference.rms_backward(variant.recipe, **inputs, apart=variant.has("measured_grad"))
+    written_out = reference.rms_backward(variant.recipe, **inputs)
     expected = {name: written_out[name] for name in ("input_grad", "measured_grad", "products") if variant.has(name)}
 
     if variant.has("partial_sums"):

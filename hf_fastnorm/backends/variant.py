@@ -18,7 +18,7 @@ FORWARD_SLOTS = (
     *("output", "sum", "variance", "mean", "rstd", "found_scale"),
 )
 BACKWARD_SLOTS = (
-    *("x", "grad", "sum_grad", "weight", "partial_sums", "slope"),
+    *("x", "grad", "", "weight", "partial_sums", "slope"),
     *("input_grad", "measured_grad", "variance", "products", "variance_grad", ""),
 )
 # Operands that hold one float32 for each row.

@@ -13,6 +13,7 @@ from torch.nn.modules import module as torch_module
 
 from .norm import ADDED, ADDED_KEEPING_SUM, NOT_FUSED, PLAIN, NormPatch
 from .rewrite import rewritten
+from .standin import Unregistered
 
 STATE = "_fastnorm"  # in a patched module's __dict__; without it the subclass behaves as the original
 _GLOBAL_HOOKS = (
@@ -34,17 +35,36 @@ def norm_class(original: type[nn.Module]) -> type[nn.Module]:
                 return results[0]
         return original.forward(self, *args, **kwargs)
 
-    patched = _subclass(original, forward, "hf_fastnorm")
+    patched = _subclass((Unregistered, original), forward, "hf_fastnorm")
     if original.__call__ is nn.Module.__call__ and original._call_impl is nn.Module._call_impl:
         _directly_callable.add(patched)
     return patched
 
 
-@cache
 def block_class(original: type[nn.Module], norms: frozenset[str]) -> type[nn.Module] | None:
     """For a module whose `forward` adds a residual just before one of these norms. None if it does not."""
-    forward = rewritten(original.forward, norms, add_norm)
-    return forward and _subclass(original, forward, "hf_fastnorm: fused add")
+    return _block_class(original, original.forward, norms)  # type: ignore[arg-type]
+
+
+@cache
+def _block_class(
+    original: type[nn.Module], source: Callable[..., Any], norms: frozenset[str]
+) -> type[nn.Module] | None:
+    fused = rewritten(source, norms, add_norm)
+    if fused is None:
+        return None
+
+    @wraps(source)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # Someone may replace the class's `forward` after we have copied it.
+        if not is_compiling() and original.forward is source and STATE in self.__dict__:
+            return fused(self, *args, **kwargs)
+        return original.forward(self, *args, **kwargs)
+
+    try:
+        return _subclass((original,), forward, "hf_fastnorm: fused add")
+    except TypeError:  # the class does not let itself be derived from, or only with arguments
+        return None
 
 
 def add_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
@@ -75,7 +95,14 @@ def original_class(cls: type[nn.Module]) -> type[nn.Module]:
     return vars(cls).get("_fastnorm_original", cls)
 
 
-def _subclass(original: type[nn.Module], forward: Callable[..., Any], mark: str) -> type[nn.Module]:
+def _subclass(bases: tuple[type, ...], forward: Callable[..., Any], mark: str) -> type[nn.Module]:
+    original: Any = bases[-1]
+
+    def for_torchscript(self: nn.Module) -> nn.Module:
+        stock: nn.Module = object.__new__(original)
+        vars(stock).update({name: value for name, value in vars(self).items() if name != STATE})
+        return stock
+
     def extra_repr(self: nn.Module) -> str:
         return ", ".join(filter(None, [original.extra_repr(self), mark if STATE in vars(self) else ""]))
 
@@ -89,9 +116,10 @@ def _subclass(original: type[nn.Module], forward: Callable[..., Any], mark: str)
         "forward": forward,
         "extra_repr": extra_repr,
         "__reduce_ex__": reduce,
+        "__prepare_scriptable__": for_torchscript,
         "__module__": original.__module__,
         "__qualname__": original.__qualname__,
         "__doc__": original.__doc__,
         "_fastnorm_original": original,
     }
-    return types.new_class(original.__name__, (original,), exec_body=lambda body: body.update(namespace))
+    return types.new_class(original.__name__, bases, exec_body=lambda body: body.update(namespace))

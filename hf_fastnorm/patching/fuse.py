@@ -47,6 +47,13 @@ def _adds_names(statement: ast.stmt) -> bool:
     return False
 
 
+def _sets_unrelated_constant(statement: ast.stmt, other: ast.stmt) -> bool:
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name)], value=ast.Constant()):
+            return all(getattr(node, "id", None) != name for node in ast.walk(other))
+    return False
+
+
 def _evaluation_order(node: ast.AST) -> Iterator[ast.AST]:
     """Nodes as they finish. Stops at the first whose parts might not all run, or not in this order."""
     if isinstance(node, ast.Call | ast.BinOp | ast.Attribute | ast.keyword | ast.Tuple):
@@ -98,6 +105,9 @@ class _Fuser(ast.NodeTransformer):
                 statements[:length] = [done.pop(), ast.Delete([ast.Name(NORMED, ast.Del())])]
                 if _sum_target(statements[0]):
                     del statements[1]
+            elif statements and _adds_names(statement) and _sets_unrelated_constant(statements[0], statement):
+                done.append(statements[0])  # out of the way
+                statements[0] = statement
             elif name and statements and _adds_names(statement) and self._can_sink(name, statements[0], statements[1:]):
                 branching = statements[0]
                 assert isinstance(branching, ast.If)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
 from torch import nn
 
 from ..backends import selection
+from .candidates import require_candidate
 from .classes import block_class
 from .norm import NormPatch, Options, configuration_of
-from .recognise import Unrecognised, input_parameters, own_tensors
+from .recognise import Unrecognised, own_tensors
 from .swap import BlockPatch, Patch, has_foreign_forward, put_on, stock_class, take_off
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -89,21 +89,12 @@ def _excluded(model: nn.Module, patterns: tuple[str, ...]) -> dict[nn.Module, st
 def _norm_patches(
     model: nn.Module, options: Options, excluded: dict[nn.Module, str]
 ) -> Iterator[tuple[nn.Module, Patch]]:
-    failures: dict[Hashable, Unrecognised] = {}
     for module in model.modules():
         original = stock_class(module)
         named_norm = bool(NORM_NAME.search(original.__name__))
         try:
-            _require_candidate(module, original)
-            # A model's many activations and projections are alike; one failed trace speaks for each kind.
-            likeness = _likeness(module, original)
-            if likeness in failures:
-                raise failures[likeness]
-            try:
-                configuration = configuration_of(module, original)
-            except Unrecognised as failure:
-                failures[likeness] = failure
-                raise
+            require_candidate(module, original)
+            configuration = configuration_of(module, original)
         except Unrecognised as failure:
             only_holds_norms = module._modules and not own_tensors(module)
             if failure.normalises or (named_norm and not only_holds_norms):
@@ -121,47 +112,6 @@ def _norm_patches(
             yield module, NormPatch(original, options, configuration)
 
 
-def _require_candidate(module: nn.Module, original: type[nn.Module]) -> None:
-    """Spares the trace to modules that cannot be a norm."""
-    if isinstance(module, torch.jit.ScriptModule):
-        raise Unrecognised("it is TorchScript")
-    if module._modules:
-        raise Unrecognised("it has modules inside it")
-    if getattr(original.forward, "__module__", "").startswith("torch.") and not issubclass(
-        original, nn.LayerNorm | nn.RMSNorm
-    ):
-        raise Unrecognised("it does not normalise along the last dimension")
-    if (
-        any(tensor.ndim > 2 for tensor in own_tensors(module).values())
-        or len(getattr(module, "normalized_shape", ()) if isinstance(module, nn.LayerNorm | nn.RMSNorm) else ()) > 1
-    ):
-        raise Unrecognised("it normalises over several dimensions")
-    required = [each for each in input_parameters(original.forward) if each.default is each.empty]
-    if len(required) > 2 or isinstance(module, nn.Linear | nn.Embedding):
-        raise Unrecognised("it takes other inputs than a norm does")
-
-
-def _likeness(module: nn.Module, original: type[nn.Module]) -> tuple[Any, ...]:
-    def summary(value: object) -> Hashable:
-        if isinstance(value, torch.Tensor):
-            return value.shape
-        return (
-            value
-            if isinstance(value, int | float | str | None)
-            else repr(value)
-            if isinstance(value, tuple | list)
-            else id(value)
-        )
-
-    state = {name: value for name, value in vars(module).items() if name not in _MODULE_BOOKKEEPING} | own_tensors(
-        module
-    )
-    return original, tuple((name, summary(value)) for name, value in state.items())
-
-
-_MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-
-
 def _block_patches(
     model: nn.Module, patches: dict[nn.Module, Patch], excluded: dict[nn.Module, str]
 ) -> list[tuple[nn.Module, Patch]]:
@@ -175,6 +125,6 @@ def _block_patches(
         # Transformers looks whole models up by their class, so theirs stays.
         if not norms or module in excluded or hasattr(module, "save_pretrained") or has_foreign_forward(module):
             continue
-        if block_class(stock_class(module), norms) is not None:  # type: ignore[arg-type]
+        if block_class(stock_class(module), norms) is not None:
             found.append((module, BlockPatch(stock_class(module), norms)))
     return found

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,16 @@ from ..backends.errors import Declined, NotNow
 from ..backends.plan import Task
 from ..backends.routing import FALLBACK, Route, Router, autocast_dtype
 from ..recipe import FLOAT_DTYPES
-from .recognise import Match, Probe, input_parameters, matches, own_tensors, probe_shape, recognise
+from .recognise import (
+    Match,
+    Probe,
+    input_parameters,
+    matches,
+    own_tensors,
+    probe_shape,
+    recognise,
+    require_same_at_full_size,
+)
 
 NOT_FUSED = "add not fused: "
 
@@ -47,17 +55,8 @@ class Configuration:
 
     def __init__(self, match: Match) -> None:
         self.match = match
-        self.read_settings: Callable[[nn.Module], Any] = attrgetter(*match.settings) if match.settings else bool
-        values = tuple(match.settings.values())
-        self.settings = (values[0] if len(values) == 1 else values) if values else True
         self.confirmed: dict[Hashable, Match | str] = {}
         self.routes: defaultdict[tuple[Options, int], dict[Hashable, Route]] = defaultdict(dict)
-
-    def describes(self, module: nn.Module) -> bool:
-        try:
-            return bool(self.read_settings(module) == self.settings)
-        except (AttributeError, RuntimeError):  # a setting is gone, or has become a tensor
-            return False
 
 
 _configurations: defaultdict[tuple[Any, ...], list[Configuration]] = defaultdict(list)
@@ -66,10 +65,9 @@ _configurations: defaultdict[tuple[Any, ...], list[Configuration]] = defaultdict
 def configuration_of(module: nn.Module, original: type[nn.Module]) -> Configuration:
     """Raises `Unrecognised`."""
     shapes = tuple((name, tensor.shape) for name, tensor in own_tensors(module).items())
-    attributes = frozenset(vars(module)) - {"_fastnorm", "forward"}  # `forward` may ask whether one exists
-    known = _configurations[original, original.forward, shapes, attributes]
+    known = _configurations[original, shapes]
     for configuration in known:
-        if configuration.describes(module):
+        if configuration.match.settings.hold_for(module, original):
             return configuration
     known.append(Configuration(recognise(module, original)))
     return known[-1]
@@ -102,7 +100,7 @@ class NormPatch:
     def run(self, module: nn.Module, form: int, tensors: tuple[Any, ...]) -> list[Tensor] | None:
         """The results, or None if the original code must run."""
         configuration = self.configuration
-        if configuration is None or not configuration.describes(module):
+        if configuration is None or not configuration.match.settings.hold_for(module, self.original):
             configuration = self._reconfigure(module)
             if configuration is None:
                 return None
@@ -166,11 +164,13 @@ class NormPatch:
         match = configuration.confirmed[key]
         if isinstance(match, str):
             raise Declined(match)
+        if match.reads_sizes:
+            require_same_at_full_size(module, self.original, probe, x.shape)
         return match
 
     def _match(self, module: nn.Module, general: Match, probe: Probe) -> Match:
         for match in matches(module, self.original, probe, general.recipe):
-            if match.parameters != general.parameters or not match.settings.keys() <= general.settings.keys():
+            if match.parameters != general.parameters or not match.settings.paths <= general.settings.paths:
                 raise Declined("in this kind of call it reads other attributes")
             if match.exact_gradients or not match.recipe.has_backward:
                 return match

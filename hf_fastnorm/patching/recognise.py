@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from .. import reference
 from ..backends.errors import Declined
 from ..backends.isolation import isolated
 from ..recipe import MODULE_RECIPES, Recipe
-from .standin import StandIn
+from .standin import Settings, StandIn
 from .trace import OPERATORS, Trace, Untraceable, trace
 
 CPU = torch.device("cpu")
@@ -46,8 +46,9 @@ class Match(NamedTuple):
     recipe: Recipe
     eps: float
     parameters: tuple[str, ...]  # the attributes that hold the weight and the bias, as far as it has them
-    settings: Mapping[str, Any]  # the other attributes that `forward` read, and their values
+    settings: Settings
     exact_gradients: bool
+    reads_sizes: bool
 
 
 def probe_shape(ndim: int, row_shape: Sequence[int]) -> tuple[int, ...]:
@@ -68,11 +69,21 @@ def matches(
         expected = _trace_reference(recipe, probe, examples)
         if expected is not None and expected.output == traced.output and traced.eps is not None:
             found = True
-            yield Match(recipe, traced.eps, parameters, stand_in.settings, expected.gradients == traced.gradients)
+            exact_gradients = expected.gradients == traced.gradients
+            yield Match(recipe, traced.eps, parameters, stand_in.settings, exact_gradients, traced.reads_sizes)
     if not found:
         steps = traced.operations
         normalises = bool(steps & OPERATORS.keys() or (steps & ROOTS and steps & STATISTICS))
         raise Unrecognised(f"it computes no known recipe (its steps: {', '.join(sorted(steps)) or 'none'})", normalises)
+
+
+def require_same_at_full_size(module: nn.Module, original: type[nn.Module], probe: Probe, shape: Sequence[int]) -> None:
+    """For code that reads its input's sizes. Meta tensors have the real shape and take no memory."""
+    small = probe._replace(device=torch.device("meta"), gradients=False)
+    expected = next(matches(module, original, small))
+    found = matches(module, original, small._replace(shape=tuple(shape)), expected.recipe)
+    if not any((match.recipe, match.eps) == (expected.recipe, expected.eps) for match in found):
+        raise Unrecognised("for this shape it computes something else")
 
 
 def _trace_module(module: nn.Module, original: type[nn.Module], probe: Probe) -> tuple[Trace, StandIn]:
@@ -85,8 +96,8 @@ def _trace_module(module: nn.Module, original: type[nn.Module], probe: Probe) ->
                 f"self.{name}", _example(probe, tensor.shape, probe.parameter_dtype or tensor.dtype)
             )
 
-    stand_in = StandIn(module, original, replace)
     try:
+        stand_in = StandIn(module, original, replace)
         return trace(partial(stand_in.forward, *inputs), leaves, probe.gradients), stand_in
     except Untraceable as reason:
         raise Unrecognised(str(reason)) from None
@@ -131,7 +142,7 @@ def _candidates(traced: Trace, probe: Probe, examples: Examples, likely: Recipe 
                 yield recipe._replace(group_width=group_width)
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _trace_reference(recipe: Recipe, probe: Probe, examples: Examples) -> Trace | None:
     with isolated(probe.device):
         leaves = _inputs(probe)

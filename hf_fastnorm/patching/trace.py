@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -33,12 +34,14 @@ class Trace(NamedTuple):
     eps: float | None
     row_width: int | None  # of the last reduction along rows
     operations: frozenset[str]
+    reads_sizes: bool  # so it might do something else for another shape
 
 
 def trace(function: Callable[[], Any], leaves: Mapping[str, Tensor], gradients: bool = False) -> Trace:
     """`leaves` names the tensors that `function` starts from. It may add to them while it runs."""
     tracer = _Tracer(leaves)
-    with torch.set_grad_enabled(gradients), tracer:
+    watcher = _SizeWatcher(tracer)
+    with torch.set_grad_enabled(gradients), torch._C._EnableTorchFunction(), watcher, tracer:
         output = function()
     if not isinstance(output, Tensor):
         raise Untraceable(f"it returns a {type(output).__name__}, not one tensor")
@@ -48,6 +51,7 @@ def trace(function: Callable[[], Any], leaves: Mapping[str, Tensor], gradients: 
         tracer.eps,
         tracer.row_width,
         frozenset(tracer.operations),
+        watcher.saw_a_read,
     )
     if not gradients or not output.requires_grad:
         return forward
@@ -68,6 +72,21 @@ def trace(function: Callable[[], Any], leaves: Mapping[str, Tensor], gradients: 
     )
 
 
+class _SizeWatcher(TorchFunctionMode):
+    READS = (Tensor.shape.__get__, Tensor.size, Tensor.numel, torch.numel, Tensor.__len__)  # type: ignore[attr-defined]
+
+    def __init__(self, tracer: _Tracer) -> None:
+        super().__init__()
+        self.saw_a_read, self._tracer = False, tracer
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.saw_a_read |= func in self.READS and self._tracer.is_activation(args[0])
+        with torch._C.DisableTorchFunction():
+            return func(*args, **(kwargs or {}))
+
+
 class _Tracer(TorchDispatchMode):
     def __init__(self, leaves: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -84,6 +103,9 @@ class _Tracer(TorchDispatchMode):
     def remember(self, tensor: Tensor, expression: Expression) -> None:
         self._known[id(tensor)] = tensor, expression
 
+    def is_activation(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._known or any(tensor is self._leaves.get(name) for name in ("x", "gate"))
+
     def expression(self, value: Any) -> Expression:
         if isinstance(value, list | tuple):
             return tuple(map(self.expression, value))
@@ -96,7 +118,7 @@ class _Tracer(TorchDispatchMode):
                 return name
         # Autograd hands back a saved result as a new object over the same memory.
         for known, expression in self._known.values():
-            if known.data_ptr() == value.data_ptr() and (known.shape, known.dtype) == (value.shape, value.dtype):
+            if _memory(known) == _memory(value) and (known.shape, known.dtype) == (value.shape, value.dtype):
                 return expression
         return "a tensor from elsewhere", object()
 
@@ -128,11 +150,9 @@ class _Tracer(TorchDispatchMode):
     def _require_private(self, target: Any) -> None:
         """An in-place step is only arithmetic if nothing else can see its target."""
         tensors = [*self._leaves.values(), *(tensor for tensor, _ in self._known.values())]
-        if isinstance(target, Tensor) and id(target) in self._known and target._base is None:
-            memory = target.untyped_storage().data_ptr()
-            if all(tensor is target or tensor.untyped_storage().data_ptr() != memory for tensor in tensors):
-                return
-        raise Untraceable("it writes to its input or its own state")
+        intermediate = isinstance(target, Tensor) and id(target) in self._known and target._base is None
+        if not intermediate or any(each is not target and _memory(each)[0] == _memory(target)[0] for each in tensors):
+            raise Untraceable("it writes to its input or its own state")
 
     def _describe(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Expression:
         first = args[0] if args else None
@@ -179,6 +199,11 @@ class _Tracer(TorchDispatchMode):
             (self.expression(value), _broadcast(value, result)) if isinstance(value, Tensor) else value
             for value in args
         ]
+
+
+def _memory(tensor: Tensor) -> tuple[int, int]:
+    """Unlike an address, this also tells meta tensors apart."""
+    return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
 
 
 def _rounded(expression: Expression, dtype: torch.dtype) -> Expression:

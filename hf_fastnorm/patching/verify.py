@@ -90,10 +90,8 @@ def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
 
 
 def _copied(value: Any) -> Any:
-    memo = {
-        id(tensor): tensor.detach().clone() if tensor.is_contiguous() else tensor
-        for _, tensor in _tensors(value, "", set())
-    }
+    tensors = {id(tensor): tensor for _, tensor in _tensors(value, "", set())}
+    memo = {key: copy.deepcopy(tensor.detach()) for key, tensor in tensors.items()}  # keeps strides and offsets
     return copy.deepcopy(value, memo)
 
 
