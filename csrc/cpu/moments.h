@@ -3,8 +3,15 @@
 
 template <int Rows>
 struct Moments {
-  Index count = 0;
-  Floats mean[Rows] = {}, squares[Rows] = {};
+  Index count;
+  Floats mean[Rows], squares[Rows];
+
+  // Field by field: the compiler clears or copies the whole struct with a string instruction, which is slow to start.
+  INLINE void clear() {
+    count = 0;
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows; ++row) mean[row] = squares[row] = Floats{};
+  }
 
   INLINE void absorb(const Moments& other) {
     const Index total = count + other.count;
@@ -19,7 +26,7 @@ struct Moments {
   }
 };
 
-constexpr int kChunk = 16;
+constexpr int kChunk = 16, kMostDepth = 16;
 
 // Welford's update over `count` vectors that lie `stride` columns apart.
 template <int Rows>
@@ -28,6 +35,7 @@ INLINE Moments<Rows> chunk_moments(const float* const* rows, Index column, Index
                                             1.f / 7,  1.f / 8,  1.f / 9,  1.f / 10, 1.f / 11, 1.f / 12,
                                             1.f / 13, 1.f / 14, 1.f / 15, 1.f / 16};
   Moments<Rows> chunk;
+  chunk.clear();
   chunk.count = count;
   for (Index step = 0; step < count; ++step, column += stride) {
 #pragma GCC unroll 4
@@ -40,32 +48,26 @@ INLINE Moments<Rows> chunk_moments(const float* const* rows, Index column, Index
   return chunk;
 }
 
-// Chunks merge pairwise, like the digits of a binary counter. One of torch's loads of a half-precision row
-// is two of our vectors (`parts`), which it keeps apart within a chunk.
+// Chunks merge pairwise, like the digits of a binary counter, and end up in levels[0]. One of torch's loads of a
+// half-precision row is two of our vectors (`parts`), which it keeps apart within a chunk.
 template <int Rows>
-INLINE Moments<Rows> lane_moments(const float* const* rows, Index loads, int parts) {
-  constexpr int kMostDepth = 16;
+INLINE void merge_chunks(const float* const* rows, Index loads, int parts, Moments<Rows>* levels) {
   const Index chunks = (loads + kChunk - 1) / kChunk;
   int depth = 1;
   while ((Index{1} << depth) < chunks) ++depth;
 
-  union Uninitialised {
-    Uninitialised() {}
-    Moments<Rows> at[kMostDepth];
-  } levels;
-  for (int level = 0; level < depth; ++level) levels.at[level] = {};
+  for (int level = 0; level < depth; ++level) levels[level].clear();
   for (Index chunk = 0; chunk < chunks; ++chunk) {
     const Index first = chunk * kChunk, count = loads - first < kChunk ? loads - first : kChunk;
     for (int part = 0; part < parts; ++part) {
-      levels.at[0].absorb(chunk_moments<Rows>(rows, (first * parts + part) * kLanes, count, parts * kLanes));
+      levels[0].absorb(chunk_moments<Rows>(rows, (first * parts + part) * kLanes, count, parts * kLanes));
     }
     for (int level = 1; level < depth && (chunk + 1) % (Index{1} << level) == 0; ++level) {
-      levels.at[level].absorb(levels.at[level - 1]);
-      levels.at[level - 1] = {};
+      levels[level].absorb(levels[level - 1]);
+      levels[level - 1].clear();
     }
   }
-  for (int level = 1; level < depth; ++level) levels.at[0].absorb(levels.at[level]);
-  return levels.at[0];
+  for (int level = 1; level < depth; ++level) levels[0].absorb(levels[level]);
 }
 
 // `format` is the one in which torch's kernel gets the rows.
@@ -74,7 +76,9 @@ INLINE void row_moments(const float* const* rows, Index width, Format format, fl
   const int parts = format == Format::float32 ? 1 : 2;
   const bool tail_is_fused = format == Format::float16;  // as GCC happens to compile torch
   const Index loads = width / (parts * kLanes);
-  const Moments<Rows> lanes = lane_moments<Rows>(rows, loads, parts);
+  Moments<Rows> levels[kMostDepth];
+  merge_chunks<Rows>(rows, loads, parts, levels);
+  const Moments<Rows>& lanes = levels[0];
 
   Index count = 0;
   float mean[Rows] = {}, squares[Rows] = {};

@@ -44,6 +44,7 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 template <class Visit>
 INLINE void for_each_vector(Index width, Visit visit) {
   Index column = 0;
+#pragma GCC unroll 4
   for (; column + kLanes <= width; column += kLanes) visit(column, kLanes);
   if (column < width) visit(column, static_cast<int>(width - column));
 }
