@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import multiprocessing
 import os
 import tempfile
@@ -20,7 +21,13 @@ from .timing import OURS, STOCK, Case, wall_clock
 
 NEW_TOKENS = 16
 
-_model = lru_cache(maxsize=1)(partial(random_model, dtype=torch.bfloat16))
+
+def _new_model(name: str, device: torch.device) -> Any:
+    """Most CPUs only emulate bfloat16 matrix products."""
+    return random_model(name, device, torch.float32 if device.type == "cpu" else torch.bfloat16)
+
+
+_model = lru_cache(maxsize=1)(_new_model)
 
 
 def generate(model: Any, inputs: dict[str, Any], new_tokens: int = NEW_TOKENS, **options: Any) -> Any:
@@ -80,7 +87,7 @@ def model_cases(device: torch.device) -> Cases:
 
 def _training_case(name: str, shape: tuple[int, int], device: torch.device) -> Case:
     """What is compared is the loss: fused attention's backward does not repeat its own bits."""
-    stock, tokens = random_model(name, device, torch.bfloat16).train(), random_tokens(*shape, device)
+    stock, tokens = _new_model(name, device).train(), random_tokens(*shape, device)
     optimiser = torch.optim.AdamW(stock.parameters(), lr=0.0, fused=True)  # every contender meets the same weights
 
     def step(model: Any, call: int) -> Tensor:
@@ -121,10 +128,11 @@ def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
         )
         config = CompileConfig(backend=backend, fullgraph=True)
         config._compile_all_devices = True
+        keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
         def decode(call: int) -> Any:
             cache.reset()
-            return generate(model, inputs, 96, past_key_values=cache, compile_config=config).logits
+            return generate(model, inputs, 96, compile_config=config, **{keyword: cache}).logits
 
         return decode
 
