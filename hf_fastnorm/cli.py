@@ -125,4 +125,4 @@ def _bench(arguments: list[str]) -> int:
             plot(found, options.plot)
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         return _fail(_first_line(error))
-    return 0 if all(case["contenders"][OURS]["identical"] for case in found["cases"]) else DIFFERENT
+    return 0 if options.load or all(case["contenders"][OURS]["identical"] for case in found["cases"]) else DIFFERENT

@@ -23,8 +23,7 @@ void differentiate(const Arguments& arguments, const Assignment& assigned, TakeP
   const Span<Weight> weight(row, kWeight);
 
   const auto inputs = tile<kResident>([&](int, int column) { return Inputs{x.load(column), grad.load(column)}; });
-  if (const Index ahead = chain_count();
-      kPrefetchRows && threadIdx.x == 0 && assigned.number + ahead < arguments.rows) {
+  if (const Index ahead = chain_count(); kSumsChains && threadIdx.x == 0 && assigned.number + ahead < arguments.rows) {
     x.prefetch(ahead), grad.prefetch(ahead);
   }
   const float rstd = rsqrtf(row.scalar(kVariance));

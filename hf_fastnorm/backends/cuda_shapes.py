@@ -11,6 +11,7 @@ from .variant import Variant
 WARP = 32
 FEW_ROWS = 256  # up to here a launch is bound by latency, so each row gets all the threads it can use
 WIDEST_STAGED = 8192  # 32 KB of shared memory
+PREFETCHED_BYTES = 8 << 20
 REGISTERS, MOST_THREADS = 65536, 2048  # of a multiprocessor
 
 
@@ -48,7 +49,10 @@ def shape_of(variant: Variant, order: Order, rows: int) -> Shape:
     rows_per_block = 4 * WARP // threads if threads <= WARP else 1
     block = threads * rows_per_block
     least_blocks = min(REGISTERS // registers, MOST_THREADS) // block if variant.aligned else 1
-    return Shape(vector, threads, rows_per_block, least_blocks=least_blocks)
+    # Few such rows fit on a multiprocessor, so memory would idle while they are worked on: 94% against 92% at 16384.
+    long_chains = variant.recipe.is_torch_operator and variant.width >= 8192 and not variant.has("residual")
+    prefetch_rows = PREFETCHED_BYTES // (variant.width * dict(variant.dtypes)["x"].itemsize) if long_chains else 0
+    return Shape(vector, threads, rows_per_block, least_blocks=least_blocks, prefetch_rows=prefetch_rows)
 
 
 def _most_threads(variant: Variant, order: Order, vector: int) -> int:

@@ -173,5 +173,5 @@ def _in_fresh_process(name: str, device: torch.device) -> dict[str, dict[str, An
 
 
 def startup_cases(device: torch.device) -> Cases:
-    for name in _sizes(device)[0][:2]:
+    for name in _sizes(device)[0]:
         yield f"{name}, patch and first generate() with an empty kernel cache", partial(_in_fresh_process, name, device)
