@@ -140,7 +140,9 @@ def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
         return partial(_prefill, tokens, torch.compile(model, backend=backend, fullgraph=True))
 
     return Case(
-        {key: (decoding if decodes else prefilling)(*entry) for key, entry in models.items()}, wall_clock(), rounds=7
+        {key: (decoding if decodes else prefilling)(*entry) for key, entry in models.items()},
+        wall_clock(),
+        rounds=21 if decodes else 7,
     )
 
 
