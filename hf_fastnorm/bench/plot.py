@@ -47,5 +47,5 @@ def plot(results: Results, path: Path) -> None:
     }
     handles = [Patch(color=colours[name], label=labels[name]) for name in names]
     handles.append(Patch(facecolor="grey", edgecolor="white", hatch="////", label="changes the outputs"))
-    axes.legend(handles=handles, frameon=False, loc="lower right", fontsize=8)
+    figure.legend(handles=handles, frameon=False, loc="outside upper center", ncols=len(handles), fontsize=8)
     figure.savefig(path, dpi=120)
