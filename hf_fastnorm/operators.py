@@ -19,7 +19,7 @@ BACKWARD_INPUTS = ("x", "grad", "variance", "weight")
 
 def compute(request: Request, results: tuple[str, ...], **operands: Tensor | None) -> Sequence[Tensor]:
     """New tensors for the named results. Operands come in the order of INPUTS."""
-    names, tensors = _present(operands)
+    names, tensors = present(operands)
     if not is_compiling():
         return direct.site(request, names, results).allocating(tensors)
 
@@ -37,7 +37,7 @@ def compute(request: Request, results: tuple[str, ...], **operands: Tensor | Non
 
 def write(request: Request, **operands: Tensor | None) -> None:
     """Puts the results into the operands named in TARGETS, which come last and may be `x` and `residual` themselves."""
-    names, tensors = _present(operands)
+    names, tensors = present(operands)
     if not is_compiling():
         direct.site(request, names, ()).writing(tensors)
         return
@@ -56,9 +56,10 @@ def write(request: Request, **operands: Tensor | None) -> None:
         torch.ops.hf_fastnorm.norm_into(*[inputs.get(name) for name in (*INPUTS, *TARGETS)], sharing, *request)
 
 
-def _present(operands: Mapping[str, Tensor | None]) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-    present = {name: tensor for name, tensor in operands.items() if tensor is not None or name == "x"}
-    return tuple(present), tuple(present.values())
+def present(operands: Mapping[str, Tensor | None]) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """The names and the tensors of the operands that were given."""
+    given = {name: tensor for name, tensor in operands.items() if tensor is not None or name == "x"}
+    return tuple(given), tuple(given.values())
 
 
 _library = torch.library.Library("hf_fastnorm", "DEF")
@@ -79,7 +80,7 @@ def _parse(
     slots: tuple[str, ...], arguments: Sequence[Any]
 ) -> tuple[Request, tuple[str, ...], tuple[str, ...], tuple[Any, ...]]:
     """The request, the words of the string before it, and the names and tensors of the operands that are present."""
-    names, tensors = _present(dict(zip(slots, arguments, strict=False)))
+    names, tensors = present(dict(zip(slots, arguments, strict=False)))
     return Request(*arguments[len(slots) + 1 :]), tuple(arguments[len(slots)].split()), names, tensors
 
 
@@ -101,7 +102,7 @@ def _norm_into(*arguments: Any) -> None:
     for pair in arguments[len(operands)].split():
         name, target = pair.split("=")
         operands[name] = operands[target]
-    names, tensors = _present(operands)
+    names, tensors = present(operands)
     direct.site(Request(*arguments[len(operands) + 1 :]), names, ()).writing(tensors)
 
 

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .. import direct
 from ..backends import selection
+from ..operators import present
 from ..recipe import FLOAT_DTYPES
 from .patterns import CAST, Dtypes, aten, patterns
 
@@ -27,9 +28,8 @@ _library.define(
 RMS_NORM = torch.ops.hf_fastnorm.graph_rms_norm.default
 
 
-def _call(residual: Tensor | None, weight: Tensor | None, keeps_sum: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    names = ("x", *(() if residual is None else ("residual",)), *(() if weight is None else ("weight",)))
-    return names, ("output", "sum") if keeps_sum else ("output",)
+def _results(keeps_sum: bool) -> tuple[str, ...]:
+    return ("output", "sum") if keeps_sum else ("output",)
 
 
 def _run(
@@ -42,9 +42,9 @@ def _run(
     keeps_sum: bool,
 ) -> list[Tensor]:
     request = direct.Request(recipe, eps if eps_input is None else eps_input.item())
-    tensors = tuple(tensor for tensor in (x, residual, weight) if tensor is not None)
+    names, tensors = present({"x": x, "residual": residual, "weight": weight})
     with torch.no_grad():
-        return direct.site(request, *_call(residual, weight, keeps_sum)).allocating(tensors)
+        return direct.site(request, names, _results(keeps_sum)).allocating(tensors)
 
 
 def _fake(
@@ -56,10 +56,9 @@ def _fake(
     eps_input: Tensor | None,
     keeps_sum: bool,
 ) -> list[Tensor]:
-    task = direct.task_of(direct.Request(recipe, eps), *_call(residual, weight, keeps_sum))
-    return task.shaped_results(
-        dict(zip(task.inputs, (each for each in (x, residual, weight) if each is not None), strict=True))
-    )
+    names, tensors = present({"x": x, "residual": residual, "weight": weight})
+    task = direct.task_of(direct.Request(recipe, eps), names, _results(keeps_sum))
+    return task.shaped_results(dict(zip(names, tensors, strict=True)))
 
 
 _library.impl("graph_rms_norm", _run, "CompositeExplicitAutograd")
