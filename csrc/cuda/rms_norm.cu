@@ -37,13 +37,13 @@ struct Addends {
 
 // Templates, so that the branches for formats with no such member are never compiled.
 template <class Format, class Weighted>
-float output_scale(const Row& row, const Assignment& assigned, Weighted weighted) {
+float output_scale(const Row& row, const Assignment& assigned, Weighted weighted, float row_scale) {
   if constexpr (kFindsScale) {
     const float scale = fitting_scale<Format>(weighted);
     if (assigned.reports()) row.report(kFoundScale, scale);
     return scale;
   } else {
-    return kDividesOutput ? row.scalar(kRowScale) : 1.f;
+    return kDividesOutput ? row_scale : 1.f;
   }
 }
 
@@ -78,7 +78,9 @@ extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBloc
       [&](int, int column) { return Inputs{x.load(column), residual.load(column), bias.load(column)}; });
   const auto gates = tile<kResident>([&](int, int column) { return gate.load(column); });
   const auto weights = tile<kEarlyWeights>([&](int, int column) { return weight.load(column); });
-  const float scale = kScalesEachRow ? arguments.scale * row.scalar(kRowScale) : arguments.scale;
+  // Loaded with the row: where the output needs it, the whole block would wait for memory a second time.
+  const float row_scale = kScalesEachRow || kDividesOutput ? row.scalar(kRowScale) : 1.f;
+  const float scale = kScalesEachRow ? arguments.scale * row_scale : arguments.scale;
 
   const auto held = tile<kResident>([&](int step, int column) {
     const Inputs loaded = inputs(step, column);
@@ -108,18 +110,17 @@ extern "C" __global__ void __launch_bounds__(kThreads* kRowsPerBlock, kLeastBloc
     if (assigned.reports()) row.report(kVariance, variance);
   }
 
-  const auto weighted =
-      tile < kResident && kFindsScale > ([&](int step, int column) {
-                            Floats value = round_to<Unit>(centred(held(step, column).floats_after(rstd)) * rstd);
-                            if constexpr (kPresent<Weight>) {
-                              const Floats factor = weights(step, column).floats();
-                              value = value * (kWeightOffset ? factor + 1.f : factor);
-                            }
-                            if constexpr (kGating == Gating::after)
-                              value = round_to<Product>(value) * activate(gates(step, column).floats());
-                            return value;
-                          });
-  const Divisor divisor(output_scale<Output>(row, assigned, weighted));
+  constexpr bool kKeepsWeighted = kResident && kFindsScale;
+  const auto weighted = tile<kKeepsWeighted>([&](int step, int column) {
+    Floats value = round_to<Unit>(centred(held(step, column).floats_after(rstd)) * rstd);
+    if constexpr (kPresent<Weight>) {
+      const Floats factor = weights(step, column).floats();
+      value = value * (kWeightOffset ? factor + 1.f : factor);
+    }
+    if constexpr (kGating == Gating::after) value = round_to<Product>(value) * activate(gates(step, column).floats());
+    return value;
+  });
+  const Divisor divisor(output_scale<Output>(row, assigned, weighted, row_scale));
   if (!assigned.stores) return;
 
   const auto finish = [&](auto divide) {
