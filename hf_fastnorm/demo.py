@@ -85,10 +85,11 @@ def show(stock: Any, tokenizer: Any, prompt: str, new_tokens: int) -> bool:
         )
 
     clock = wall_clock(1 if generates else 10, warm_ups=0)
-    measured = {"contenders": measure(Case({STOCK: partial(run, stock), OURS: partial(run, patched)}, clock, rounds=5))}
+    pairs = 5 if stock.device.type == "cpu" else 15  # a GPU waits for the host, whose speed varies from call to call
+    measured = {"contenders": measure(Case({STOCK: partial(run, stock), OURS: partial(run, patched)}, clock, pairs))}
     identical = bool(measured["contenders"][OURS]["identical"])
     what = f"tokens and logits of {new_tokens} steps" if generates else "hidden states"
     verdict = "identical" if identical else "DIFFERENT"
     print(f"Outputs: {verdict} ({what}, {str(stock.dtype).removeprefix('torch.')} on {stock.device})")
-    print(f"Speed: {speed_over(measured, OURS, STOCK):.2f}x stock (median of 5 interleaved pairs)")
+    print(f"Speed: {speed_over(measured, OURS, STOCK):.2f}x stock (median of {pairs} interleaved pairs)")
     return identical

@@ -105,9 +105,12 @@ def test_the_benchmark_checks_outputs_and_takes_turns():
         return lambda call: order.append(name) or torch.tensor(value)
 
     contenders = {"stock": contender("s", 1.0), "ours": contender("o", 1.0), "peer": contender("p", 1.5)}
-    measured = timing.measure(timing.Case(contenders, timing.wall_clock(warm_ups=0), rounds=2))
+    measured = timing.measure(timing.Case(contenders, timing.wall_clock(warm_ups=0), rounds=12))
     assert [entry["identical"] for entry in measured.values()] == [True, True, False]
-    assert "".join(order) == "sop" + "sop" + "pos"
+    checks, *rounds = ("".join(order[first : first + 3]) for first in range(0, len(order), 3))
+    assert checks == "sop" and [sorted(each) for each in rounds] == [sorted("sop")] * 12
+    assert rounds[1::2] == [each[::-1] for each in rounds[::2]]
+    assert {each[1] for each in rounds} == set("sop")
 
 
 def test_stored_results_of_format_1_open():

@@ -76,13 +76,13 @@ def model_cases(device: torch.device) -> Cases:
     for name in names:
         yield (
             f"{name}, decode {NEW_TOKENS} tokens",
-            partial(_eager_case, name, device, partial(_decode, _prompt(device)), 1, 9),
+            partial(_eager_case, name, device, partial(_decode, _prompt(device)), 1, 21),
         )
         work = partial(_prefill, random_tokens(*shape, device))
-        yield "{}, prefill {} x {}".format(name, *shape), partial(_eager_case, name, device, work, 1, 5)
+        yield "{}, prefill {} x {}".format(name, *shape), partial(_eager_case, name, device, work, 1, 15)
     for batch, length, calls in ((64, 512, 2) if device.type == "cuda" else (2, 128, 1), (1, 32, 10)):
         work = partial(_embed, random_tokens(batch, length, device))
-        yield f"bert-base, {batch} x {length}", partial(_eager_case, "bert-base", device, work, calls, 15)
+        yield f"bert-base, {batch} x {length}", partial(_eager_case, "bert-base", device, work, calls, 31)
 
 
 def _training_case(name: str, shape: tuple[int, int], device: torch.device) -> Case:
@@ -142,7 +142,7 @@ def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
     return Case(
         {key: (decoding if decodes else prefilling)(*entry) for key, entry in models.items()},
         wall_clock(),
-        rounds=21 if decodes else 7,
+        rounds=61 if decodes else 7,
     )
 
 

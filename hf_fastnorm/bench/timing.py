@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -115,8 +116,11 @@ def measure(case: Case) -> dict[str, dict[str, Any]]:
 
 
 def time_in_turn(samplers: dict[str, Callable[[], float]], rounds: int, results: dict[str, dict[str, Any]]) -> None:
+    """A GPU at its power limit is slower after a hungry contender, so none keeps its neighbours."""
+    names, shuffler = list(samplers), random.Random(0)
     for turn in range(rounds):
-        for name in reversed(samplers) if turn % 2 else samplers:
+        names = names[::-1] if turn % 2 else shuffler.sample(names, len(names))
+        for name in names:
             results[name]["microseconds"].append(round(samplers[name](), 3))
 
 
