@@ -131,6 +131,7 @@ NAMED_RECIPES = {
     **_quantising(RMS_RECIPES["fp32"]),
     "layer": LAYER_NORM,
     "layer_autocast": AUTOCAST_LAYER_NORM,
+    "torch_rms": Recipe("torch_rms", "fp32"),
     "scaled_input": Recipe(add="scaled_input"),
     "scaled_residual": Recipe(rounding="fp32", add="scaled_residual"),
     "scaled_residual_post": Recipe(rounding="fp32", add="scaled_residual", post=True),

@@ -56,15 +56,36 @@ def test_a_diffusion_transformers_heads(device, no_grad):
     assert_same(result, eager_rms_norm(x.transpose(1, 2), weight, rounding="t5"))
 
 
-def test_torchs_rms_norm(device, dtype, no_grad):
-    x, weight = randn(64, 256, dtype=dtype, device=device), randn(256, dtype=dtype, device=device)
-    result, count = compiled_call(lambda x: F.rms_norm(x, (256,), weight, 1e-6), x)
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("width", [256, 4096, 250])
+def test_torchs_rms_norm_gives_eagers_bits(device, dtype, width, no_grad):
+    forms = [
+        lambda x, w: F.rms_norm(x, (width,), w, 1e-6),
+        lambda x, w: F.rms_norm(x, (width,)),
+        lambda x, w: F.rms_norm(x, (width,), None, 1e-6) * w,
+        lambda x, w: F.rms_norm(x, (width,), w.float(), 1e-6),
+        lambda x, w: F.rms_norm(x.float(), (width,), w.float(), 1e-6).to(x.dtype),
+        lambda x, w: F.rms_norm(x.float(), (width,), None, 1e-6),
+        lambda x, w: F.rms_norm(x.transpose(0, 1), (width,), w, 1e-6).flatten(0, 1),
+        lambda x, w: F.rms_norm(x + x.flip(0), (width,), w, 1e-6),
+    ]
+
+    def all_forms(inputs, weight):
+        return [form(x, weight) for form, x in zip(forms, inputs, strict=True)]
+
+    inputs = [randn(4, 16, width, dtype=dtype, device=device) for _ in forms]
+    weight = randn(width, dtype=dtype, device=device)
+    with served_by(device, count=len(forms)):
+        results, count = compiled_call(all_forms, inputs, weight)
+    assert count == len(forms)
+    assert_same(results, all_forms(inputs, weight))
+
+
+def test_torchs_rms_norm_of_channels_last_input(device, no_grad):
+    x = randn(2, 8, 4, 64, device=device).contiguous(memory_format=torch.channels_last)
+    result, count = compiled_call(lambda x: F.rms_norm(x, (64,)).contiguous(), x)
     assert count == 1
-    assert_same(result, eager_rms_norm(x, weight, rounding="fp32"))
-    integers = torch.int32 if dtype == torch.float32 else torch.int16
-    units_apart = (result.view(integers) - F.rms_norm(x, (256,), weight, 1e-6).view(integers)).abs().max()
-    # On a GPU torch's own kernel sums in another order, which float32 results can show twice over.
-    assert units_apart <= (1 if dtype != torch.float32 or device == "cpu" else 4)
+    assert_same(result, F.rms_norm(x, (64,)).contiguous())
 
 
 class Layer(torch.nn.Module):

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from .. import direct
 from ..backends import selection
 from ..operators import present
-from ..recipe import FLOAT_DTYPES
+from ..recipe import FLOAT_DTYPES, RMS_RECIPES
 from .patterns import CAST, Dtypes, aten, patterns
 
 # Leaner than hf_fastnorm::norm, as the graph is already differentiated. Under dynamic shapes an epsilon
@@ -58,7 +58,9 @@ def _fake(
 ) -> list[Tensor]:
     names, tensors = present({"x": x, "residual": residual, "weight": weight})
     task = direct.task_of(direct.Request(recipe, eps), names, _results(keeps_sum))
-    return task.shaped_results(dict(zip(names, tensors, strict=True)))
+    output, *others = task.shaped_results(dict(zip(names, tensors, strict=True)))
+    # On fake tensors F.rms_norm keeps a channels-last layout, which its CUDA kernel does not.
+    return [output.contiguous() if recipe == "torch_rms" else output, *others]
 
 
 _library.impl("graph_rms_norm", _run, "CompositeExplicitAutograd")
@@ -83,9 +85,20 @@ def _value(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, fx.Node) else None
 
 
-def _dtypes(match: Match) -> Dtypes:
-    weight = _value(match.kwargs.get("weight"))
-    return _value(match.kwargs["x"]).dtype, None if weight is None else weight.dtype
+def _recipe(recipes: dict[Dtypes, str], match: Match) -> str | None:
+    """The name of the recipe that gives what eager would for this match, if there is one."""
+    x, weight = _value(match.kwargs["x"]), _value(match.kwargs.get("weight"))
+    weight_dtype = None if weight is None else weight.dtype
+    name = recipes.get((x.dtype, weight_dtype))
+    (mean,) = {node for node in match.nodes if node.target is aten.mean.dim}
+    # By name, as there can be several objects for one operator.
+    if name is None or not x.is_cuda or str(mean.meta.get("original_aten")) != "aten._fused_rms_norm.default":
+        return name
+    # Eager runs this F.rms_norm on a kernel that sums in an order of its own, and rounds once. If the match takes in
+    # further steps, a shorter pattern will find the operator alone.
+    steps, once = (RMS_RECIPES[each].precisions(x.dtype, None, weight_dtype) for each in (name, "fp32"))
+    rounds_once = steps == once or (weight is None and steps.output == once.output)
+    return "torch_rms" if rounds_once and not RMS_RECIPES[name].weight_offset else None
 
 
 def _is_a_norm(recipes: dict[Dtypes, str], match: Match) -> bool:
@@ -109,7 +122,7 @@ def _is_a_norm(recipes: dict[Dtypes, str], match: Match) -> bool:
     # Casts of the inputs can stay for whoever else wants them. Any other step would have to be computed twice.
     inner = [node for node in match.nodes if node is not match.output_node() and not _casts_an_input(node, match)]
     private = all(user in match.nodes for node in inner for user in node.users)
-    return private and not any(node.kwargs for node in match.nodes) and _dtypes(match) in recipes
+    return private and not any(node.kwargs for node in match.nodes) and _recipe(recipes, match) is not None
 
 
 def _casts_an_input(node: fx.Node, match: Match) -> bool:
@@ -133,7 +146,7 @@ def _is_residual_add(node: fx.Node) -> bool:
 def _replace(
     recipes: dict[Dtypes, str], match: Match, x: fx.Node, eps: Any, dim: int, weight: fx.Node | None = None
 ) -> None:
-    graph, output, recipe = match.graph, match.output_node(), recipes[_dtypes(match)]
+    graph, output, recipe = match.graph, match.output_node(), _recipe(recipes, match)
     inner = set(match.nodes)
     shared = [node for node in inner if node is not output and not inner.issuperset(node.users)]
     other_users = [user for user in x.users if user not in inner or user in shared]
