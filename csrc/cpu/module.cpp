@@ -1,6 +1,5 @@
 // hf_fastnorm._native: runs the CPU kernels, and launches the CUDA ones with less overhead than Python can.
 // It links neither torch nor CUDA. Tensors are asked for `data_ptr()`; driver functions arrive as addresses.
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <cstdint>
@@ -8,14 +7,10 @@
 #include <memory>
 #include <string>
 
+#include "shortcut.h"
 #include "threads.h"
 
 namespace {
-
-struct Release {
-  void operator()(PyObject* object) const { Py_DECREF(object); }
-};
-using Owned = std::unique_ptr<PyObject, Release>;
 
 PyObject* data_ptr_name;
 
@@ -112,8 +107,11 @@ PyObject* launch(PyObject* capsule, PyObject* const* tensors, Py_ssize_t count) 
   Py_RETURN_TRUE;
 }
 
-PyMethodDef launch_method = {"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(launch)), METH_FASTCALL,
-                             nullptr};
+PyMethodDef fast_method(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL, nullptr};
+}
+
+PyMethodDef launch_method = fast_method("launch", launch);
 
 template <class Struct>
 bool unpack(PyObject* bytes, Struct& into) {
@@ -146,6 +144,8 @@ PyObject* bind(PyObject*, PyObject* parameters) {
 PyMethodDef methods[] = {
     {"bind_cpu", bind<CpuBinding, &CpuBinding::options>, METH_VARARGS, nullptr},
     {"bind_cuda", bind<CudaBinding, &CudaBinding::kernel>, METH_VARARGS, nullptr},
+    fast_method("allocate_and_launch", allocate_and_launch),
+    fast_method("take_shortcut", take_shortcut),
     {"has_threads", [](PyObject*, PyObject*) { return PyBool_FromLong(has_threads()); }, METH_NOARGS, nullptr},
     {}};
 

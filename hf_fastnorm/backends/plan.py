@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .. import reference
 from ..recipe import FLOAT_DTYPES, Recipe
-from . import layout, selection
+from . import layout, native, selection
 from .errors import Declined
 from .isolation import isolated
-from .variant import PARAMETERS, ROW_SCALARS, Variant, dtype_name
+from .variant import PARAMETERS, ROW_SCALARS, Launch, Variant, dtype_name
 
 # Runs what the kernel replaces on the named inputs, to show how it lays out its results.
 Stock = Callable[..., Mapping[str, Tensor]]
@@ -97,25 +97,16 @@ def make_plan(task: Task, tensors: Sequence[Tensor], stock: Stock | None = None,
     backend, kernel = selection.checked_kernel(variant, geometry.rows, x.device, task.backend)
     launch = kernel.bind(geometry, task.eps, task.scale)
 
-    allocators = [_allocator(shapes[name], strides[name], dtypes[name], x.device) for name in task.results]
-    return Plan(backend, _allocate_and_launch(allocators, launch), aligned or x.device.type == "cpu")
+    allocators = tuple(_allocator(shapes[name], strides[name], dtypes[name], x.device) for name in task.results)
+    run = native.extension.allocate_and_launch if native.extension else _allocate_and_launch
+    return Plan(backend, partial(run, allocators, launch), aligned or x.device.type == "cpu")
 
 
 def _allocate_and_launch(
-    allocators: list[Callable[[], Tensor]], launch: Callable[..., bool]
-) -> Callable[[Sequence[Tensor]], list[Tensor] | None]:
-    def run(tensors: Sequence[Tensor]) -> list[Tensor] | None:
-        results = [allocate() for allocate in allocators]
-        return results if launch(*tensors, *results) else None
-
-    def run_for_one(tensors: Sequence[Tensor]) -> list[Tensor] | None:
-        result = allocate_one()
-        return [result] if launch(*tensors, result) else None
-
-    if len(allocators) != 1:
-        return run
-    (allocate_one,) = allocators
-    return run_for_one
+    allocators: Sequence[Callable[[], Tensor]], launch: Launch, tensors: Sequence[Tensor]
+) -> list[Tensor] | None:
+    results = [allocate() for allocate in allocators]
+    return results if launch(*tensors, *results) else None
 
 
 def _allocator(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,12 @@ from .plan import Plan
 
 FALLBACK = "original code: "
 MOST_ROUTES = 1024
+MODE_PROBES: tuple[Callable[[], int], ...] = (
+    is_grad_enabled,
+    partial(getattr, forward_ad, "_current_level"),
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
 
 
 @dataclass(slots=True)
@@ -51,16 +58,16 @@ class Router:
     Its methods give the results, or None if the caller must run the original code.
     """
 
-    __slots__ = ("_instead", "_last", "calls")
+    __slots__ = ("_instead", "calls", "last")
 
     def __init__(self, calls: Counter[str], instead: str = FALLBACK) -> None:
         """`instead` goes in front of the reason when no kernel runs."""
-        self._last, self._instead = _NO_ROUTE, instead
+        self.last, self._instead = _NO_ROUTE, instead
         self.calls = calls
 
     def repeat(self, tensors: tuple[Any, ...]) -> list[Tensor] | None:
         """Takes the last call's route, if that is right for this call too."""
-        route = self._last
+        route = self.last
         if route.modes != _modes() or not route.matches(*tensors) or route.run is None:
             return None
         results = route.run(tensors)
@@ -71,7 +78,7 @@ class Router:
 
     def run(self, tensors: tuple[Any, ...], routes: Routes, choose: Choose) -> list[Tensor] | None:
         """Looks the call up in `routes`, which sites that `choose` alike may share."""
-        route = self._last = _find(tensors, routes, choose)
+        route = self.last = _find(tensors, routes, choose)
         if route.run is None:
             self.calls[self._instead + route.label] += 1
             return None
@@ -81,7 +88,8 @@ class Router:
 
 
 def _modes() -> tuple[int, ...]:
-    return is_grad_enabled(), forward_ad._current_level, _len_torch_dispatch_stack(), _len_torch_function_stack()
+    grad_enabled, forward_level, dispatch_modes, function_modes = MODE_PROBES
+    return grad_enabled(), forward_level(), dispatch_modes(), function_modes()
 
 
 def _find(tensors: tuple[Any, ...], routes: Routes, choose: Choose) -> Route:

@@ -13,6 +13,7 @@ from torch.nn.modules import module as torch_module
 
 from .norm import ADDED, ADDED_KEEPING_SUM, NOT_FUSED, PLAIN, NormPatch
 from .rewrite import rewritten
+from .shortcut import take_shortcut
 from .standin import Unregistered
 
 STATE = "_fastnorm"  # in a patched module's __dict__; without it the subclass behaves as the original
@@ -30,8 +31,8 @@ def norm_class(original: type[nn.Module]) -> type[nn.Module]:
     @wraps(original.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and (patch := self.__dict__.get(STATE)) is not None:
-            results = patch.run(self, PLAIN, args) if len(args) == 1 and not kwargs else patch.call(self, args, kwargs)
-            if results is not None:
+            results = None if kwargs else take_shortcut(patch.shortcuts[PLAIN], self, args, patch.calls)
+            if results or (results := patch.call(self, args, kwargs)):
                 return results[0]
         return original.forward(self, *args, **kwargs)
 
@@ -84,8 +85,11 @@ def add_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
             or any(_GLOBAL_HOOKS)
         ):
             patch.calls[NOT_FUSED + "the norm has hooks or is offloaded"] += 1
-        elif results := patch.run(norm, ADDED_KEEPING_SUM if keeps_sum else ADDED, (a, b)):
-            return results if keeps_sum else (results[0], None)
+        else:
+            form, inputs = ADDED_KEEPING_SUM if keeps_sum else ADDED, (a, b)
+            results = take_shortcut(patch.shortcuts[form], norm, inputs, patch.calls) or patch.run(norm, form, inputs)
+            if results:
+                return results if keeps_sum else (results[0], None)
     total = a + b
     return norm(total), total
 

@@ -25,6 +25,7 @@ from .recognise import (
     recognise,
     require_same_at_full_size,
 )
+from .shortcut import Shortcut, shortcut_for
 
 NOT_FUSED = "add not fused: "
 
@@ -80,10 +81,13 @@ class NormPatch:
         self.original, self.options, self.configuration = original, options, configuration
         self.calls: Counter[str] = Counter()
         self.routers = self._fresh_routers()
+        self.shortcuts: list[Shortcut | None] = [None] * len(FORMS)
         self._input_parameters = input_parameters(original.forward)
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
-        """Any call of `forward` but the usual one, with a single positional argument."""
+        """A call of `forward`, with whatever arguments."""
+        if len(args) == 1 and not kwargs:
+            return self.run(module, PLAIN, args)
         declared = self._input_parameters
         given = [
             *args,
@@ -108,9 +112,13 @@ class NormPatch:
         for name in configuration.match.parameters:
             tensors += (held[name] if name in held else getattr(module, name, None),)
         router = self.routers[form]
-        return router.repeat(tensors) or router.run(
+        if results := router.repeat(tensors):
+            return results
+        results = router.run(
             tensors, configuration.routes[self.options, form], partial(self._choose, module, configuration, form)
         )
+        self.shortcuts[form] = shortcut_for(router.last, configuration.match, self.original, len(FORMS[form].inputs))
+        return results
 
     def _fresh_routers(self) -> list[Router]:
         # After a fused call is declined, the add runs by itself and the norm is called as usual.

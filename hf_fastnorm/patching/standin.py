@@ -33,16 +33,16 @@ class Settings:
 
     def __init__(self, forward: Callable[..., Any], values: dict[str, Any], absent: set[str]) -> None:
         self.paths = values.keys() | absent
-        self._forward, self._absent = forward, [attrgetter(path) for path in absent]
-        self._read: Callable[[Any], Any] = attrgetter(*values) if values else lambda module: ()
-        self._values = next(iter(values.values())) if len(values) == 1 else tuple(values.values())
+        self.forward, self.absent = forward, [attrgetter(path) for path in absent]
+        self.read: Callable[[Any], Any] = attrgetter(*values) if values else lambda module: ()
+        self.values = next(iter(values.values())) if len(values) == 1 else tuple(values.values())
 
     def hold_for(self, module: nn.Module, original: type[nn.Module]) -> bool:
         try:
-            same = original.forward is self._forward and bool(self._read(module) == self._values)
+            same = original.forward is self.forward and bool(self.read(module) == self.values)
         except (AttributeError, RuntimeError):  # one is gone, or has become a tensor
             return False
-        return same and not (self._absent and any(_exists(read, module) for read in self._absent))
+        return same and not (self.absent and any(_exists(read, module) for read in self.absent))
 
 
 def _exists(read: Callable[[nn.Module], Any], module: nn.Module) -> bool:

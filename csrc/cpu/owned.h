@@ -1,0 +1,11 @@
+// A reference to a Python object that is given up at the end of its scope.
+#pragma once
+
+#include <Python.h>
+
+#include <memory>
+
+struct Release {
+  void operator()(PyObject* object) const { Py_DECREF(object); }
+};
+using Owned = std::unique_ptr<PyObject, Release>;

@@ -1,0 +1,124 @@
+"""A repeated call is served by the compiled extension, which must notice every change that Python would."""
+
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+from support import all_calls, assert_same, randn, randomise_norms, run_python, small_model, tokens, with_patched_copy
+from torch import nn
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from hf_fastnorm.backends.routing import FALLBACK
+from hf_fastnorm.patching.norm import NormPatch
+
+
+class Norm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(64)), 1e-6
+
+    def forward(self, x):
+        return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps))
+
+
+@pytest.fixture
+def warm(device, no_grad):
+    """A stock norm, a patched one that has a shortcut, and the input that it is for."""
+    stock, patched = with_patched_copy(randomise_norms(Norm()).to(device))
+    x = randn(4, 64, device=device)
+    patched(x)
+    return stock, patched, x
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "bert"])
+def test_repeated_calls_take_it_and_are_counted(model_type, device, monkeypatch, no_grad):
+    stock, patched = with_patched_copy(small_model(model_type, torch.bfloat16, device))
+    ids = tokens(device, batch=1)  # in a larger batch BERT's first add broadcasts, and is not fused
+    patched(ids)
+    first = all_calls(patched)
+    monkeypatch.delattr(NormPatch, "run")
+    assert_same(patched(ids + 1)[0], stock(ids + 1)[0])
+    assert all_calls(patched) == first + first and all(label.startswith(device) for label in first)
+
+
+CHANGES = {
+    "eps": lambda norm: setattr(norm, "eps", 0.5),
+    "a new weight": lambda norm: setattr(norm, "weight", nn.Parameter(norm.weight * 2)),
+    "new data": lambda norm: setattr(norm.weight, "data", norm.weight.data * 2),
+    "the weight's dtype": lambda norm: norm.half(),
+    "the weight's stride": lambda norm: setattr(norm.weight, "data", norm.weight.repeat(2)[::2]),
+    "a plain tensor as the weight": lambda norm: vars(norm).update(weight=norm._parameters.pop("weight") * 2),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_changed_module(warm, change, device):
+    stock, patched, x = warm
+    change(stock), change(patched)
+    for _ in range(2):
+        assert_same(patched(x), stock(x))
+    assert all_calls(patched) == {device: 3}
+
+
+def test_a_changed_class(warm, monkeypatch):
+    _, patched, x = warm
+    monkeypatch.setattr(Norm, "forward", lambda self, x: x + 1)
+    assert_same(patched(x), x + 1)
+
+
+def test_other_inputs(warm, device):
+    stock, patched, x = warm
+    misaligned = randn(4 * 64 + 1, device=device)[1:].view(4, 64)
+    for other in (x[:2], x[None], x.repeat(1, 2)[:, :64], misaligned):
+        for each in (x, other):
+            assert_same(patched(each), stock(each))
+    assert all_calls(patched) == {device: 9}
+
+
+def test_wrong_calls_raise_what_stock_does(warm):
+    _, patched, x = warm
+    for arguments, error in (((), TypeError), ((x, x), TypeError), ((None,), AttributeError)):
+        with pytest.raises(error, match=r"forward\(\)|pow"):
+            patched(*arguments)
+    del patched.eps
+    with pytest.raises(AttributeError, match="eps"):
+        patched(x)
+
+
+def test_gradients_are_not_skipped(warm):
+    stock, patched, x = warm
+    with torch.enable_grad():
+        for _ in range(2):
+            assert_same(*(torch.autograd.grad(norm(x).sum(), norm.weight) for norm in (patched, stock)))
+
+
+@pytest.mark.parametrize("mode", [TorchFunctionMode, lambda: FlopCounterMode(display=False), forward_ad.dual_level])
+def test_modes_get_the_original_code(warm, mode, monkeypatch):
+    stock, patched, x = warm
+    monkeypatch.setattr(TorchFunctionMode, "__torch_function__", lambda _, f, t, a=(), k=None: f(*a, **(k or {})))
+    with mode():
+        assert_same(patched(x), stock(x))
+    assert sum(count for label, count in all_calls(patched).items() if label.startswith(FALLBACK)) == 1
+
+
+def test_it_keeps_no_references(warm):
+    _, patched, x = warm
+    gc.collect()
+    before = [sys.getrefcount(each) for each in (x, patched, patched.weight)]
+    outputs = [weakref.ref(patched(x)) for _ in range(10)]
+    assert [sys.getrefcount(each) for each in (x, patched, patched.weight)] == before
+    assert all(output() is None for output in outputs)
+
+
+def test_an_extension_from_an_older_build_is_not_used():
+    code = """
+        import sys, types
+        sys.modules["hf_fastnorm._native"] = types.ModuleType("_native")
+        import torch, hf_fastnorm
+        print(hf_fastnorm.report(hf_fastnorm.patch_model(torch.nn.LayerNorm(8))))
+    """
+    assert "the compiled extension is out of date" in run_python(code)
