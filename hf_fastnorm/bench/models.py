@@ -142,7 +142,7 @@ def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
     return Case(
         {key: (decoding if decodes else prefilling)(*entry) for key, entry in models.items()},
         wall_clock(),
-        rounds=61 if decodes else 7,
+        rounds=31 if decodes else 7,
     )
 
 
