@@ -105,6 +105,21 @@ def test_modes_get_the_original_code(warm, mode, monkeypatch):
     assert sum(count for label, count in all_calls(patched).items() if label.startswith(FALLBACK)) == 1
 
 
+def test_a_mode_is_not_mistaken_for_a_default_device(warm, device):
+    class Doubling(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            return result * 2 if function is torch.rsqrt else result
+
+    stock, patched, x = warm
+    with torch.device(device):
+        patched(x), patched(x)
+    assert all_calls(patched) == {device: 3}
+    with Doubling():
+        results = patched(x), stock(x)
+    assert_same(*results)
+
+
 def test_it_keeps_no_references(warm):
     _, patched, x = warm
     gc.collect()

@@ -126,9 +126,7 @@ def interception(tensors: Sequence[Any]) -> str | None:
             return f"an operand is a {type(tensor).__name__}, not a plain tensor"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "running under torch.func or forward-mode autograd"
-    # `torch.set_default_device` is a mode too, and harmless.
-    watching = (mode for mode in _get_current_function_mode_stack() if not isinstance(mode, DeviceContext))
-    if torch.jit.is_tracing() or _len_torch_dispatch_stack() or any(watching):
+    if torch.jit.is_tracing() or _len_torch_dispatch_stack() or not _function_modes_are_harmless():
         return "a tracer or a torch mode is watching the operations"
     for tensor in tensors:
         if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided or tensor.is_neg():
@@ -136,6 +134,11 @@ def interception(tensors: Sequence[Any]) -> str | None:
         if not torch._C._has_storage(tensor) or (tensor.numel() and not tensor.data_ptr()):
             return "an operand has no storage"
     return None
+
+
+def _function_modes_are_harmless() -> bool:
+    """`torch.set_default_device` is a mode too."""
+    return all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
 def _signature(tensor: Tensor) -> Hashable:
@@ -156,6 +159,11 @@ def _matcher(tensors: Sequence[Tensor], device_type: str, autocast: torch.dtype 
         check = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except (AttributeError, TypeError):  # it is not public; without it every call goes by the key
         return lambda *tensors: False
-    if autocast is None:
+    if autocast is None and not _len_torch_function_stack():
         return check
-    return lambda *tensors: check(*tensors) and torch.get_autocast_dtype(device_type) == autocast
+    # It knows neither autocast's dtype nor which modes are on.
+    return lambda *tensors: (
+        _function_modes_are_harmless()
+        and check(*tensors)
+        and (autocast is None or torch.get_autocast_dtype(device_type) == autocast)
+    )
