@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -52,14 +53,21 @@ def write(request: Request, **operands: Tensor | None) -> None:
     sharing = " ".join(
         [f"{name}={target}" for name, target in zip(names, shared, strict=False) if inputs[name] is None]
     )
-    with torch.no_grad():
-        torch.ops.hf_fastnorm.norm_into(*[inputs.get(name) for name in (*INPUTS, *TARGETS)], sharing, *request)
+    # Only the weight may need gradients here. Under `no_grad` instead, an exported program would not load again.
+    if (weight := inputs.get("weight")) is not None:
+        inputs["weight"] = weight.detach()
+    torch.ops.hf_fastnorm.norm_into(*[inputs.get(name) for name in (*INPUTS, *TARGETS)], sharing, *request)
 
 
 def present(operands: Mapping[str, Tensor | None]) -> tuple[tuple[str, ...], tuple[Any, ...]]:
     """The names and the tensors of the operands that were given."""
     given = {name: tensor for name, tensor in operands.items() if tensor is not None or name == "x"}
     return tuple(given), tuple(given.values())
+
+
+def at_least_two(results: list[Tensor]) -> list[Tensor]:
+    """An operator's results. Inductor's C++ wrapper crashes on a list of one tensor, so that gets an empty second."""
+    return [*results, results[0].new_empty(0)] if len(results) == 1 else results
 
 
 _library = torch.library.Library("hf_fastnorm", "DEF")
@@ -89,12 +97,14 @@ def _norm(*arguments: Any) -> list[Tensor]:
     with torch.no_grad():
         computed = direct.site(request, names, results).allocating(tensors)
     # An operator's results may not be one another, as the reference's can.
-    return [result.clone() if index and result is computed[0] else result for index, result in enumerate(computed)]
+    return at_least_two(
+        [each.clone() if index and each is computed[0] else each for index, each in enumerate(computed)]
+    )
 
 
 def _norm_fake(*arguments: Any) -> list[Tensor]:
     request, results, names, tensors = _parse(INPUTS, arguments)
-    return direct.task_of(request, names, results).shaped_results(dict(zip(names, tensors, strict=True)))
+    return at_least_two(direct.task_of(request, names, results).shaped_results(dict(zip(names, tensors, strict=True))))
 
 
 def _norm_into(*arguments: Any) -> None:
@@ -115,14 +125,18 @@ def _rms_backward(*arguments: Any) -> list[Tensor]:
     task, inputs = _backward_task(arguments)
     with torch.no_grad():
         results = autograd.run_backward(task, inputs, direct.calls)
-    return [results[name] for name in task.results]
+    return at_least_two([results[name] for name in task.results])
+
+
+def _rms_backward_fake(*arguments: Any) -> list[Tensor]:
+    return at_least_two(Task.shaped_results(*_backward_task(arguments)))
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.request, results, names, tensors = _parse(INPUTS, inputs)
     ctx.task = direct.task_of(ctx.request, names, results)
-    ctx.mark_non_differentiable(*(tensor for name, tensor in zip(results, output, strict=True) if name not in TARGETS))
-    saved = dict(zip(names + results, (*tensors, *output), strict=True))
+    ctx.mark_non_differentiable(*(tensor for name, tensor in zip_longest(results, output) if name not in TARGETS))
+    saved = dict(zip(names + results, (*tensors, *output), strict=False))
     autograd.save(ctx, {**saved, "x": saved.get("sum", saved["x"])})
 
 
@@ -141,7 +155,7 @@ def _backward(ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
 
 def _run_registered(request: Request, task: Task, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     results = torch.ops.hf_fastnorm.rms_backward(*map(inputs.get, BACKWARD_INPUTS), " ".join(task.results), *request)
-    return dict(zip(task.results, results, strict=True))
+    return dict(zip(task.results, results, strict=False))
 
 
 _library.impl("norm", _norm, "CompositeExplicitAutograd")
@@ -149,7 +163,5 @@ _library.impl("norm_into", _norm_into, "CompositeExplicitAutograd")
 _library.impl("rms_backward", _rms_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("hf_fastnorm::norm", _norm_fake, lib=_library)
 torch.library.register_fake("hf_fastnorm::norm_into", lambda *arguments: None, lib=_library)
-torch.library.register_fake(
-    "hf_fastnorm::rms_backward", lambda *arguments: Task.shaped_results(*_backward_task(arguments)), lib=_library
-)
+torch.library.register_fake("hf_fastnorm::rms_backward", _rms_backward_fake, lib=_library)
 torch.library.register_autograd("hf_fastnorm::norm", _backward, setup_context=_setup_context, lib=_library)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import all_calls, assert_same, randn, served_by, small_model, tokens, with_patched_copy
+from support import all_calls, assert_same, randn, run_python, served_by, small_model, tokens, with_patched_copy
 from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
 
 from hf_fastnorm import ops, patch_model, serving
@@ -75,6 +75,34 @@ def test_export(strict, no_grad):
     programs = [torch.export.export(model, (tokens(),), strict=strict) for model in (stock, patched)]
     assert operations(programs[0].graph) == operations(programs[1].graph)
     assert_same(programs[1].module()(tokens()).logits, stock(tokens()).logits)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_in_place_call_loads_again(strict, tmp_path):
+    norm, inputs = serving.RMSNorm(64), (randn(5, 64), randn(5, 64))
+    norm.weight = torch.nn.Parameter(randn(64))
+    torch.export.save(torch.export.export(norm, copy.deepcopy(inputs), strict=strict), tmp_path / "norm.pt2")
+    expected = norm(*copy.deepcopy(inputs))
+    with served_by("cpu"):
+        torch.export.load(tmp_path / "norm.pt2").module()(*inputs)
+    assert_same(inputs, expected)
+
+
+def test_inductors_cpp_wrapper():
+    """In a process of its own, as the failure is a crash."""
+    code = """
+        import torch
+        from hf_fastnorm import compile, direct, ops
+
+        def norms(x, other):
+            return ops.rms_norm(x), ops.rms_norm(other), other * torch.rsqrt(other.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+        x, other, seed = torch.randn(4, 64).bfloat16().requires_grad_(), torch.randn(4, 64), torch.randn(4, 64)
+        both = [norms(x, other), torch.compile(norms, backend=compile.backend, options={"cpp_wrapper": True})(x, other)]
+        both = [(*outputs, *torch.autograd.grad(outputs[0], x, seed.bfloat16())) for outputs in both]
+        print(all(map(torch.equal, *both)), compile.replaced_norms(), direct.calls["cpu"], direct.calls["cpu backward"])
+    """
+    assert run_python(code).split() == ["True", "1", "5", "2"]
 
 
 def every_form(modules, x, residual, weight, codes, scale):
@@ -185,6 +213,8 @@ def test_opcheck(device):
                 *Request("llama", 1e-6),
             ),
         ),
+        (operators.norm, (transposed, None, tensor(64), None, None, "output", *Request("llama", 1e-6))),
+        (RMS_NORM, (transposed, None, None, "llama", 1e-6, None, False)),
         (RMS_NORM, (transposed, transposed * 2, tensor(64), "llama", 1e-6, None, True)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

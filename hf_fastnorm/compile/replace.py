@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .. import direct
 from ..backends import selection
-from ..operators import present
+from ..operators import at_least_two, present
 from ..recipe import FLOAT_DTYPES, RMS_RECIPES
 from .patterns import CAST, Dtypes, aten, patterns
 
@@ -44,7 +44,7 @@ def _run(
     request = direct.Request(recipe, eps if eps_input is None else eps_input.item())
     names, tensors = present({"x": x, "residual": residual, "weight": weight})
     with torch.no_grad():
-        return direct.site(request, names, _results(keeps_sum)).allocating(tensors)
+        return at_least_two(direct.site(request, names, _results(keeps_sum)).allocating(tensors))
 
 
 def _fake(
@@ -60,7 +60,7 @@ def _fake(
     task = direct.task_of(direct.Request(recipe, eps), names, _results(keeps_sum))
     output, *others = task.shaped_results(dict(zip(names, tensors, strict=True)))
     # On fake tensors F.rms_norm keeps a channels-last layout, which its CUDA kernel does not.
-    return [output.contiguous() if recipe == "torch_rms" else output, *others]
+    return at_least_two([output.contiguous() if recipe == "torch_rms" else output, *others])
 
 
 _library.impl("graph_rms_norm", _run, "CompositeExplicitAutograd")
@@ -160,7 +160,7 @@ def _replace(
     epsilon = (0.0, eps) if isinstance(eps, fx.Node) else (float(eps), None)
     with graph.inserting_before(position if fuses else output):
         call = graph.call_function(RMS_NORM, (*operands, weight, recipe, *epsilon, len(replaced) == 2))
-        call.meta.update(output.meta, val=[_value(node) for node in replaced])
+        call.meta.update(output.meta, val=at_least_two([_value(node) for node in replaced]))
         call.meta.pop("tensor_meta", None)
         for index, node in enumerate(replaced):
             result = graph.call_function(operator.getitem, (call, index))
