@@ -99,4 +99,12 @@ class Site:
         return Route.of(make_plan(self._task, tensors)) if self._task.targets else choose_route(self._task, tensors)
 
 
-site = lru_cache(maxsize=1024)(Site)
+_sites = lru_cache(maxsize=1024)(Site)
+
+
+def site(request: Request, names: tuple[str, ...], results: tuple[str, ...]) -> Site:
+    try:
+        return _sites(request, names, results)
+    except TypeError:
+        pass
+    return Site(request, names, results)  # an argument that cannot be hashed gets the error that names it

@@ -129,7 +129,8 @@ def _quantised(
         return tuple(compute(request, ("output", "found_scale", *further), x=x, residual=residual, weight=weight))
 
     checks.require_tensors({"x": x})
-    if isinstance(scale, int | float):
+    if not isinstance(scale, Tensor):
+        scale = checks.number("scale", scale)
         if not 0 < scale < float("inf"):
             raise ValueError(f"scale must be positive and finite, not {scale}")
         scale = torch.full((), scale, dtype=torch.float32, device=x.device)

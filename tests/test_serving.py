@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from support import assert_same, eager_rms_norm, randn, served_by, unit
@@ -238,6 +239,9 @@ NORM = serving.RMSNorm(8)
         (lambda b: serving.RMSNorm(8, var_hidden_size=9), ValueError, "var_hidden_size"),
         (lambda b: ops.rms_norm_quant(b, b[0], dtype=torch.uint8), TypeError, "dtype must be"),
         (lambda b: ops.rms_norm_quant(b, b[0], scale=0.0), ValueError, "scale must be positive"),
+        (lambda b: ops.rms_norm_quant(b, b[0], scale=np.float32(-1)), ValueError, "scale must be positive"),
+        (lambda b: ops.rms_norm_quant(b, b[0], scale="0.1"), TypeError, "scale must be a number"),
+        (lambda b: serving.rms_norm(b, b[0].clone(), [1e-6], b), TypeError, "eps must be a number"),
     ],
 )
 def test_bad_arguments_raise_before_anything_is_written(call, error, words):
