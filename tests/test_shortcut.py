@@ -1,19 +1,32 @@
 """A repeated call is served by the compiled extension, which must notice every change that Python would."""
 
+import copy
 import gc
 import sys
 import weakref
 
 import pytest
 import torch
-from support import all_calls, assert_same, randn, randomise_norms, run_python, small_model, tokens, with_patched_copy
+from support import (
+    all_calls,
+    assert_on_kernels,
+    assert_same,
+    randn,
+    randomise_norms,
+    run_python,
+    small_model,
+    tokens,
+    with_patched_copy,
+)
 from torch import nn
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from hf_fastnorm import patch_model
 from hf_fastnorm.backends.routing import FALLBACK
 from hf_fastnorm.patching.norm import NormPatch
+from hf_fastnorm.patching.swap import patch_of
 
 
 class Norm(nn.Module):
@@ -43,6 +56,29 @@ def test_repeated_calls_take_it_and_are_counted(model_type, device, monkeypatch,
     monkeypatch.delattr(NormPatch, "run")
     assert_same(patched(ids + 1)[0], stock(ids + 1)[0])
     assert all_calls(patched) == first + first and all(label.startswith(device) for label in first)
+
+
+def test_only_the_first_layer_meets_new_shapes(device, monkeypatch, no_grad):
+    stock, patched = with_patched_copy(small_model("qwen3", torch.bfloat16, device))
+    long_way, run = set(), NormPatch.run
+    monkeypatch.setattr(
+        NormPatch, "run", lambda patch, module, *rest: long_way.add(module) or run(patch, module, *rest)
+    )
+    for length in (3, 1, 4, 5, 1, 6, 3):
+        assert_same(*(model(tokens(device, length=length)).logits for model in (patched, stock)))
+    assert long_way and long_way <= set(patched.model.layers[0].modules())
+    assert_on_kernels(patched, device)
+
+
+def test_other_options_and_settings_have_their_own(warm, device):
+    stock, patched, x = warm
+    invariant, wider = patch_model(copy.deepcopy(stock), numerics="batch_invariant"), copy.deepcopy(patched)
+    assert not any(patch_of(invariant).shortcuts) and any(patch_of(patched).shortcuts)
+    wider.eps = 0.5
+    for eps, norm in [(0.5, wider), (1e-6, patched)] * 2:
+        stock.eps = eps
+        assert_same(norm(x), stock(x))
+    assert all_calls(wider) == {device: 2} and all_calls(patched) == {device: 3}
 
 
 CHANGES = {

@@ -44,11 +44,10 @@ Owned with_parameters(PyObject* inputs, PyObject* module, PyObject* names) {
 // What the kernel is to run on. Null, perhaps with an error set, if the shortcut is not for this call.
 Owned operands_for(PyObject* shortcut, PyObject* module, PyObject* inputs) {
   if (!is_tuple_of(inputs, PyLong_AsSsize_t(PyTuple_GET_ITEM(shortcut, kInputCount)))) return nullptr;
-  if (!nothing_has_changed(shortcut, module)) return nullptr;
   Owned tensors = with_parameters(inputs, module, PyTuple_GET_ITEM(shortcut, kParameters));
   if (!tensors) return nullptr;
-  Owned alike(PyObject_Call(PyTuple_GET_ITEM(shortcut, kMatches), tensors.get(), nullptr));
-  return alike.get() == Py_True ? std::move(tensors) : nullptr;
+  const Owned alike(PyObject_Call(PyTuple_GET_ITEM(shortcut, kMatches), tensors.get(), nullptr));
+  return alike.get() == Py_True && nothing_has_changed(shortcut, module) ? std::move(tensors) : nullptr;
 }
 
 bool count_call(PyObject* calls, PyObject* label) {
@@ -87,19 +86,20 @@ PyObject* allocate_and_launch(PyObject*, PyObject* const* arguments, Py_ssize_t 
 }
 
 PyObject* take_shortcut(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 4 || !PyDict_Check(arguments[3])) return wrong_arguments();
-  PyObject *shortcut = arguments[0], *module = arguments[1], *inputs = arguments[2], *calls = arguments[3];
-  if (shortcut == Py_None) Py_RETURN_NONE;
-  if (!is_tuple_of(shortcut, kFields)) return wrong_arguments();
+  if (count != 4 || !PyTuple_Check(arguments[0]) || !PyDict_Check(arguments[3])) return wrong_arguments();
+  PyObject *shortcuts = arguments[0], *module = arguments[1], *inputs = arguments[2], *calls = arguments[3];
 
-  const Owned tensors = operands_for(shortcut, module, inputs);
-  if (!tensors) {
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(shortcuts); ++index) {
+    PyObject* shortcut = PyTuple_GET_ITEM(shortcuts, index);
+    if (!is_tuple_of(shortcut, kFields)) return wrong_arguments();
+    if (const Owned tensors = operands_for(shortcut, module, inputs)) {
+      Owned results(PyObject_CallOneArg(PyTuple_GET_ITEM(shortcut, kRun), tensors.get()));
+      const bool ran = results && results.get() != Py_None;
+      return ran && !count_call(calls, PyTuple_GET_ITEM(shortcut, kLabel)) ? nullptr : results.release();
+    }
     // The long way round meets the same error, and knows what to make of it. An interrupt would not come again.
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
     PyErr_Clear();
-    Py_RETURN_NONE;
   }
-  Owned results(PyObject_CallOneArg(PyTuple_GET_ITEM(shortcut, kRun), tensors.get()));
-  if (results && results.get() != Py_None && !count_call(calls, PyTuple_GET_ITEM(shortcut, kLabel))) return nullptr;
-  return results.release();
+  Py_RETURN_NONE;
 }

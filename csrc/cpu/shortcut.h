@@ -6,5 +6,5 @@
 // allocate_and_launch(allocators, launch, tensors): as in backends/plan.py.
 PyObject* allocate_and_launch(PyObject*, PyObject* const* arguments, Py_ssize_t count);
 
-// take_shortcut(shortcut, module, inputs, calls): see patching/shortcut.py.
+// take_shortcut(shortcuts, module, inputs, calls): see patching/shortcut.py.
 PyObject* take_shortcut(PyObject*, PyObject* const* arguments, Py_ssize_t count);

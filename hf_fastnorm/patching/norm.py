@@ -25,7 +25,7 @@ from .recognise import (
     recognise,
     require_same_at_full_size,
 )
-from .shortcut import Shortcut, shortcut_for
+from .shortcut import Shortcuts, with_route
 
 NOT_FUSED = "add not fused: "
 
@@ -58,6 +58,7 @@ class Configuration:
         self.match = match
         self.confirmed: dict[Hashable, Match | str] = {}
         self.routes: defaultdict[tuple[Options, int], dict[Hashable, Route]] = defaultdict(dict)
+        self.shortcuts: defaultdict[Options, list[Shortcuts]] = defaultdict(lambda: [()] * len(FORMS))
 
 
 _configurations: defaultdict[tuple[Any, ...], list[Configuration]] = defaultdict(list)
@@ -81,7 +82,7 @@ class NormPatch:
         self.original, self.options, self.configuration = original, options, configuration
         self.calls: Counter[str] = Counter()
         self.routers = self._fresh_routers()
-        self.shortcuts: list[Shortcut | None] = [None] * len(FORMS)
+        self.shortcuts: list[Shortcuts] = configuration.shortcuts[options] if configuration else [()] * len(FORMS)
         self._input_parameters = input_parameters(original.forward)
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
@@ -112,12 +113,11 @@ class NormPatch:
         for name in configuration.match.parameters:
             tensors += (held[name] if name in held else getattr(module, name, None),)
         router = self.routers[form]
-        if results := router.repeat(tensors):
-            return results
-        results = router.run(
+        results = router.repeat(tensors) or router.run(
             tensors, configuration.routes[self.options, form], partial(self._choose, module, configuration, form)
         )
-        self.shortcuts[form] = shortcut_for(router.last, configuration.match, self.original, len(FORMS[form].inputs))
+        shortcuts, input_count = configuration.shortcuts[self.options], len(FORMS[form].inputs)
+        shortcuts[form] = with_route(shortcuts[form], router.last, configuration.match, self.original, input_count)
         return results
 
     def _fresh_routers(self) -> list[Router]:
@@ -131,6 +131,7 @@ class NormPatch:
             self.calls[FALLBACK + str(reason)] += 1
             return None
         self.routers, self.configuration = self._fresh_routers(), configuration
+        self.shortcuts = configuration.shortcuts[self.options]
         return configuration
 
     def _choose(self, module: nn.Module, configuration: Configuration, form: int, tensors: Sequence[Tensor]) -> Route:
