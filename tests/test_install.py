@@ -48,19 +48,23 @@ def test_without_nvrtc_or_triton():
     assert "install cuda-bindings and nvidia-cuda-nvrtc" in printed and "install triton" in printed
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has two instruction sets")
-def test_a_processor_without_avx2():
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has several instruction sets")
+@pytest.mark.parametrize("capability", ["DEFAULT", "AVX2"])
+def test_a_processor_with_fewer_instructions(capability):
+    order = ["DEFAULT", "AVX2", "AVX512"]
+    if order.index(capability) >= order.index(torch.backends.cpu.get_cpu_capability()):
+        pytest.skip("the other tests run with this processor's best")
     tests = [
         str(Path(__file__).with_name(name)) for name in ("test_kernels.py", "test_serving.py", "test_gradients.py")
     ]
     printed = run_python(
         """
-        import sys, pytest, torch
-        assert torch.backends.cpu.get_cpu_capability() == "DEFAULT"
+        import os, sys, pytest, torch
+        assert torch.backends.cpu.get_cpu_capability().lower() == os.environ["ATEN_CPU_CAPABILITY"]
         sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-m", "not gpu", "-k", "not any_shape", *sys.argv[1:]]))
         """,
         *tests,
-        ATEN_CPU_CAPABILITY="default",
+        ATEN_CPU_CAPABILITY=capability.lower(),
     )
     assert " passed" in printed
 

@@ -18,7 +18,9 @@ typedef unsigned short Shorts __attribute__((vector_size(2 * kLanes)));
 typedef unsigned char Bytes __attribute__((vector_size(kLanes)));
 
 INLINE Bits widen(Shorts shorts) {
-#if defined(FASTNORM_AVX2)
+#if defined(FASTNORM_AVX512)
+  return (Bits)_mm512_cvtepu16_epi32((__m256i)shorts);
+#elif defined(FASTNORM_AVX2)
   return (Bits)_mm256_cvtepu16_epi32((__m128i)shorts);
 #else
   return __builtin_convertvector(shorts, Bits);
@@ -26,7 +28,9 @@ INLINE Bits widen(Shorts shorts) {
 }
 
 INLINE Shorts narrow(Bits bits) {
-#if defined(FASTNORM_AVX2)
+#if defined(FASTNORM_AVX512)
+  return (Shorts)_mm512_cvtepi32_epi16((__m512i)bits);
+#elif defined(FASTNORM_AVX2)
   return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)bits), _mm256_extracti128_si256((__m256i)bits, 1));
 #else
   return __builtin_convertvector(bits, Shorts);
@@ -69,7 +73,10 @@ struct BFloat16 {
 struct Float16 {
   using Element = unsigned short;
   using Raw = Shorts;
-#if defined(FASTNORM_AVX2)
+#if defined(FASTNORM_AVX512)
+  static INLINE Floats decode(Raw raw) { return _mm512_cvtph_ps((__m256i)raw); }
+  static INLINE Raw encode(Floats values) { return (Shorts)_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(FASTNORM_AVX2)
   static INLINE Floats decode(Raw raw) { return _mm256_cvtph_ps((__m128i)raw); }
   static INLINE Raw encode(Floats values) { return (Shorts)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
 #else

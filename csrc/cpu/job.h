@@ -9,9 +9,12 @@ constexpr bool kDense = false;
 // In the order of FORMATS in backends/cpu.py.
 enum class Format { absent, float32, float16, bfloat16, int32, int8, float8_e4m3fn };
 
+// In the order of CAPABILITIES there.
+enum class Instructions { baseline, avx2, avx512 };
+
 // What the CUDA kernels get at compile time. backends/cpu.py packs it, as 32-bit integers.
 struct Options {
-  int avx2;
+  Instructions instructions;
   int backward;
   int width;
   int measured_width;
@@ -39,5 +42,8 @@ namespace baseline {
 void run_rows(const Job& job, Index first, Index last, float* scratch);
 }
 namespace avx2 {
+void run_rows(const Job& job, Index first, Index last, float* scratch);
+}
+namespace avx512 {
 void run_rows(const Job& job, Index first, Index last, float* scratch);
 }

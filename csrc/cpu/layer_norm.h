@@ -10,7 +10,7 @@ class LayerNorm : Workspace {
     const float* values[Rows];
     float means[Rows], variances[Rows];
     for (int index = 0; index < Rows; ++index) values[index] = combine(Row(arguments, first + index), values_[index]);
-    row_moments<Rows>(values, width, format_, means, variances);
+    eager::row_moments<Rows>(values, width, format_, means, variances);
     for (int index = 0; index < Rows; ++index) {
       normalise(Row(arguments, first + index), values[index], means[index],
                 reciprocal_root(variances[index] + arguments.eps));

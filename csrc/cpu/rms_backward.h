@@ -19,7 +19,7 @@ class RmsBackward : Workspace {
       write(row, kProducts, [=](Index column) INLINED { return at(grad, column) * Unit::round(at(x, column) * rstd); });
     });
 
-    const float rstd_grad = row_sum(width, [=](Index column) INLINED { return at(unit_grad, column) * at(x, column); });
+    const float rstd_grad = eager::sum_of_products(width, unit_grad, x);
     const float variance_grad =
         row.has(kSlope) ? rstd_grad * row.scalar(kSlope) : -0.5f * rstd_grad * (rstd * rstd * rstd);
     row.report(kVarianceGrad, variance_grad);

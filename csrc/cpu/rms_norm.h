@@ -13,8 +13,8 @@ class RmsNorm : Workspace {
 
     float rstd = 1.f;
     if (options.kind != Kind::none) {
-      const auto squares = [=](Index column) INLINED { return at(values, column) * at(values, column); };
-      const float variance = row_sum(options.measured_width, squares) / options.measured_width + arguments.eps;
+      const float squares = eager::sum_of_products(options.measured_width, values, values);
+      const float variance = squares / options.measured_width + arguments.eps;
       row.report(kVariance, variance);
       rstd = reciprocal_root(variance);
     }
@@ -74,7 +74,7 @@ class RmsNorm : Workspace {
   }
 
   const float* centre(const float* values) {
-    const float mean = row_sum(width, [=](Index column) INLINED { return at(values, column); }) / width;
+    const float mean = eager::row_sum(width, values) / width;
     fill(values_, width, [=](Index column) INLINED { return at(values, column) - mean; });
     return values_;
   }

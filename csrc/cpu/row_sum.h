@@ -30,7 +30,7 @@ INLINE Value cascade_sum(Index count, TermAt term_at) {
 
 // terms_at(column) gives a vector of terms.
 template <class TermsAt>
-INLINE float row_sum(Index width, TermsAt terms_at) {
+INLINE float sum_terms(Index width, TermsAt terms_at) {
   const Index vectors = width / kLanes;
   const Floats tail = width % kLanes ? terms_at(vectors * kLanes) : Floats{};
   if (vectors == 0) return cascade_sum<float>(width, [&](Index lane) INLINED { return tail[lane]; });
@@ -42,4 +42,10 @@ INLINE float row_sum(Index width, TermsAt terms_at) {
   return total;
 }
 
-INLINE float reciprocal_root(float value) { return 1.f / __builtin_sqrtf(value); }
+INLINE float row_sum(Index width, const float* values) {
+  return sum_terms(width, [=](Index column) INLINED { return at(values, column); });
+}
+
+INLINE float sum_of_products(Index width, const float* a, const float* b) {
+  return sum_terms(width, [=](Index column) INLINED { return at(a, column) * at(b, column); });
+}

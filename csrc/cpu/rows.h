@@ -1,12 +1,12 @@
 // Moves rows between tensors and a thread's scratch, where they are float32 and padded to whole vectors.
 // A kernel makes several short passes over a row, which stays in the first-level cache.
 
+INLINE float reciprocal_root(float value) { return 1.f / __builtin_sqrtf(value); }
+
 template <class Function>
 INLINE void fill(float* row, Index width, Function vector_at) {
   for (Index column = 0; column < width; column += kLanes) store<Float32>(row, column, vector_at(column));
 }
-
-INLINE Floats at(const float* row, Index column) { return load<Float32>(row, column); }
 
 class Workspace {
  public:

@@ -1,20 +1,21 @@
-// Vectors of the width that torch's own CPU reductions use, which fixes the order of their sums.
-// That is 8 floats on x86, with AVX-512 too, and 4 on Arm.
+// Vectors of FASTNORM_LANES floats. kernels.h includes this once for each width.
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
 
-#if defined(__aarch64__)
-constexpr int kLanes = 4;
-#else
-constexpr int kLanes = 8;
-#endif
+constexpr int kLanes = FASTNORM_LANES;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int Ints __attribute__((vector_size(4 * kLanes)));
 typedef unsigned Bits __attribute__((vector_size(4 * kLanes)));
 
 INLINE Floats splat(float value) { return value - Floats{}; }
+
+INLINE Floats at(const float* row, Index column) {
+  Floats values;
+  std::memcpy(&values, row + column, sizeof values);
+  return values;
+}
 
 // `mask` is the result of a comparison.
 template <class Vector>
@@ -32,7 +33,9 @@ INLINE float multiply_add(float a, float b, float c) {
 }
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if defined(FASTNORM_AVX2)
+#if FASTNORM_LANES == 16
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(FASTNORM_AVX2)
   return _mm256_fmadd_ps(a, b, c);
 #else
   for (int lane = 0; lane < kLanes; ++lane) c[lane] = multiply_add(a[lane], b[lane], c[lane]);

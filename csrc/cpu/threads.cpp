@@ -23,11 +23,12 @@ bool run_share(const Job& job, Index first, Index last) {
   }
   const auto address = reinterpret_cast<std::uintptr_t>(scratch.data());
   float* aligned = reinterpret_cast<float*>((address + kCacheLine - 1) / kCacheLine * kCacheLine);
+  auto run_rows = baseline::run_rows;
 #if defined(__x86_64__)
-  (job.options.avx2 ? avx2::run_rows : baseline::run_rows)(job, first, last, aligned);
-#else
-  baseline::run_rows(job, first, last, aligned);
+  if (job.options.instructions == Instructions::avx2) run_rows = avx2::run_rows;
+  if (job.options.instructions == Instructions::avx512) run_rows = avx512::run_rows;
 #endif
+  run_rows(job, first, last, aligned);
   return true;
 }
 

@@ -21,6 +21,7 @@ KINDS = ("rms", "centered", "layer", "torch_rms", "none")
 ADDS = ("rounded", "scaled_input", "scaled_residual")
 GATINGS = ("none", "before", "after")
 FORMATS = (None, torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int8, torch.float8_e4m3fn)
+CAPABILITIES = {"DEFAULT": 0, "AVX2": 1, "AVX512": 2}
 
 WIDEST = 1 << 20
 EAGER_GRAIN = 32768  # eager shares the sum of a single row among threads from this width
@@ -66,7 +67,7 @@ class CpuKernel:
         variant, recipe, steps = self._variant, self._variant.recipe, self._variant.precisions
         dtypes = {name: operand.dtype for name, operand in geometry.operands.items()}
         options = (  # `Options` in csrc/cpu/job.h
-            torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"),
+            CAPABILITIES.get(torch.backends.cpu.get_cpu_capability(), 0),
             variant.backward,
             variant.width,
             variant.measured_width,
