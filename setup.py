@@ -1,9 +1,11 @@
 """Declares the optional compiled extension. All metadata is in setup.cfg."""
 
+import subprocess
 import sys
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 # With contraction on, the compiler would fuse multiplies and adds that eager PyTorch rounds apart.
 COMPILE_FLAGS = [
@@ -15,19 +17,34 @@ COMPILE_FLAGS = [
     "-fvisibility=hidden",
     "-Wno-psabi",
 ]
-# On Linux the extension shares torch's libgomp. Elsewhere a second OpenMP runtime would clash with torch's.
-OPENMP_FLAGS = ["-fopenmp"] if sys.platform == "linux" else []
+
+
+class BuildSharingThreads(build_ext):
+    """With GCC on Linux the extension shares torch's libgomp. Any other OpenMP runtime would clash with torch's."""
+
+    def build_extension(self, ext: Extension) -> None:
+        if sys.platform == "linux" and not self._uses_clang():
+            ext.extra_compile_args, ext.extra_link_args = [*COMPILE_FLAGS, "-fopenmp"], ["-fopenmp"]
+        super().build_extension(ext)
+
+    def _uses_clang(self) -> bool:
+        command = getattr(self.compiler, "compiler_so_cxx", self.compiler.compiler_so)
+        try:
+            return b"clang" in subprocess.run([*command, "--version"], capture_output=True).stdout
+        except OSError:  # no compiler: the build says so, and goes on without the extension
+            return False
+
 
 setup(
+    cmdclass={"build_ext": BuildSharingThreads},
     ext_modules=[
         Extension(
             "hf_fastnorm._native",
             sources=sorted(glob("csrc/cpu/*.cpp")),
             depends=sorted(glob("csrc/*.h") + glob("csrc/cpu/*.h")),
-            extra_compile_args=COMPILE_FLAGS + OPENMP_FLAGS,
-            extra_link_args=OPENMP_FLAGS,
+            extra_compile_args=COMPILE_FLAGS,
             language="c++",
             optional=True,
         )
-    ]
+    ],
 )

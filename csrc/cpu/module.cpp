@@ -141,13 +141,11 @@ PyObject* bind(PyObject*, PyObject* parameters) {
   return PyCFunction_New(&launch_method, capsule.get());
 }
 
-PyMethodDef methods[] = {
-    {"bind_cpu", bind<CpuBinding, &CpuBinding::options>, METH_VARARGS, nullptr},
-    {"bind_cuda", bind<CudaBinding, &CudaBinding::kernel>, METH_VARARGS, nullptr},
-    fast_method("allocate_and_launch", allocate_and_launch),
-    fast_method("take_shortcut", take_shortcut),
-    {"has_threads", [](PyObject*, PyObject*) { return PyBool_FromLong(has_threads()); }, METH_NOARGS, nullptr},
-    {}};
+PyMethodDef methods[] = {{"bind_cpu", bind<CpuBinding, &CpuBinding::options>, METH_VARARGS, nullptr},
+                         {"bind_cuda", bind<CudaBinding, &CudaBinding::kernel>, METH_VARARGS, nullptr},
+                         fast_method("allocate_and_launch", allocate_and_launch),
+                         fast_method("take_shortcut", take_shortcut),
+                         {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods};
 

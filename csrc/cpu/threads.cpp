@@ -34,14 +34,6 @@ bool run_share(const Job& job, Index first, Index last) {
 
 }  // namespace
 
-bool has_threads() {
-#if defined(_OPENMP)
-  return true;
-#else
-  return false;
-#endif
-}
-
 Index useful_threads(const Job& job) {
   constexpr Index kValuesPerThread = 16384;  // a few microseconds: about what waking a thread costs
   return std::clamp<Index>(job.arguments.rows * job.options.width / kValuesPerThread, 1, job.arguments.rows);

@@ -2,9 +2,6 @@
 
 #include "job.h"
 
-// Whether this build can use more than one thread.
-bool has_threads();
-
 // How many threads the job can keep busy.
 Index useful_threads(const Job& job);
 
