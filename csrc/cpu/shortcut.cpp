@@ -1,11 +1,11 @@
 #include "shortcut.h"
 
+#include "job.h"
+
 namespace {
 
 // `Shortcut` in patching/shortcut.py.
 enum Field { kProbes, kAnswers, kRead, kValues, kInputCount, kParameters, kMatches, kRun, kLabel, kFields };
-
-constexpr Py_ssize_t kMostOperands = 12;  // kSlots
 
 bool is_tuple_of(PyObject* object, Py_ssize_t size) {
   return PyTuple_Check(object) && PyTuple_GET_SIZE(object) == size;
@@ -68,9 +68,9 @@ PyObject* allocate_and_launch(PyObject*, PyObject* const* arguments, Py_ssize_t 
   const Owned tensors(PySequence_Tuple(arguments[2]));
   if (!tensors) return nullptr;
   const Py_ssize_t given = PyTuple_GET_SIZE(tensors.get()), made = PyTuple_GET_SIZE(allocators);
-  if (given + made > kMostOperands) return wrong_arguments();
+  if (given + made > kSlots) return wrong_arguments();
 
-  PyObject* operands[kMostOperands];
+  PyObject* operands[kSlots];
   for (Py_ssize_t index = 0; index < given; ++index) operands[index] = PyTuple_GET_ITEM(tensors.get(), index);
   Owned results(PyList_New(made));
   if (!results) return nullptr;
