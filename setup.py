@@ -40,8 +40,8 @@ setup(
     ext_modules=[
         Extension(
             "hf_fastnorm._native",
-            sources=sorted(glob("csrc/cpu/*.cpp")),
-            depends=sorted(glob("csrc/*.h") + glob("csrc/cpu/*.h")),
+            sources=sorted(glob("csrc/cpu/*.cpp") + glob("csrc/host/*.cpp")),
+            depends=sorted(glob("csrc/**/*.h", recursive=True)),
             extra_compile_args=COMPILE_FLAGS,
             language="c++",
             optional=True,

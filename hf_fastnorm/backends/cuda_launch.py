@@ -83,7 +83,7 @@ class Function(NamedTuple):
             return _PythonLaunch(self, blocks, block, arguments, slots, masks, stream)
         pointers = (*_driver_addresses(), int(_context(self.device_index)), int(self.handle))
         attributes = (_overlapping().getPtr(), 1) if self.overlaps else (0, 0)
-        # `CudaKernel` in csrc/cpu/module.cpp
+        # `CudaKernel` in csrc/host/launch.cpp
         kernel = struct.pack("5P7IPPI0P", *pointers, blocks, 1, 1, *block, 1, 0, 0, *attributes)
         launch: Launch = native.extension.bind_cuda(kernel, arguments, slots, masks, stream)
         return launch

@@ -1,14 +1,11 @@
-// hf_fastnorm._native: runs the CPU kernels, and launches the CUDA ones with less overhead than Python can.
-// It links neither torch nor CUDA. Tensors are asked for `data_ptr()`; driver functions arrive as addresses.
-#include <Python.h>
+#include "launch.h"
 
 #include <cstdint>
 #include <cstring>
 #include <memory>
 #include <string>
 
-#include "shortcut.h"
-#include "threads.h"
+#include "../cpu/threads.h"
 
 namespace {
 
@@ -107,10 +104,6 @@ PyObject* launch(PyObject* capsule, PyObject* const* tensors, Py_ssize_t count) 
   Py_RETURN_TRUE;
 }
 
-PyMethodDef fast_method(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL, nullptr};
-}
-
 PyMethodDef launch_method = fast_method("launch", launch);
 
 template <class Struct>
@@ -123,9 +116,9 @@ bool unpack(PyObject* bytes, Struct& into) {
   return true;
 }
 
-// bind(details, arguments, slots, alignment_masks, ask) -> launch
 template <class Concrete, auto Details>
-PyObject* bind(PyObject*, PyObject* parameters) {
+PyObject* bind(PyObject* parameters) {
+  if (!data_ptr_name && !(data_ptr_name = PyUnicode_InternFromString("data_ptr"))) return nullptr;
   PyObject *details, *arguments, *slots, *masks, *ask;
   if (!PyArg_ParseTuple(parameters, "SSSSO", &details, &arguments, &slots, &masks, &ask)) return nullptr;
   auto binding = std::make_unique<Concrete>();
@@ -141,17 +134,8 @@ PyObject* bind(PyObject*, PyObject* parameters) {
   return PyCFunction_New(&launch_method, capsule.get());
 }
 
-PyMethodDef methods[] = {{"bind_cpu", bind<CpuBinding, &CpuBinding::options>, METH_VARARGS, nullptr},
-                         {"bind_cuda", bind<CudaBinding, &CudaBinding::kernel>, METH_VARARGS, nullptr},
-                         fast_method("allocate_and_launch", allocate_and_launch),
-                         fast_method("take_shortcut", take_shortcut),
-                         {}};
-
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods};
-
 }  // namespace
 
-PyMODINIT_FUNC PyInit__native() {
-  data_ptr_name = PyUnicode_InternFromString("data_ptr");
-  return data_ptr_name ? PyModule_Create(&definition) : nullptr;
-}
+PyObject* bind_cpu(PyObject*, PyObject* parameters) { return bind<CpuBinding, &CpuBinding::options>(parameters); }
+
+PyObject* bind_cuda(PyObject*, PyObject* parameters) { return bind<CudaBinding, &CudaBinding::kernel>(parameters); }

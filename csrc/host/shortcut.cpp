@@ -1,6 +1,6 @@
 #include "shortcut.h"
 
-#include "job.h"
+#include "../cpu/job.h"
 
 namespace {
 

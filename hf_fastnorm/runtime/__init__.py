@@ -1,0 +1,1 @@
+"""What runs when a patched module is called."""
