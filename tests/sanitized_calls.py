@@ -5,7 +5,7 @@ from support import randn, served_by
 from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 
 from hf_fastnorm import ops, patch_model, serving
-from hf_fastnorm.patching.swap import patch_of
+from hf_fastnorm.patching.forwards import norm_of
 
 # Rows that share a warp, fold in shared memory, are staged, are ragged, and are read twice; none fills its last block.
 SHAPES = [(301, 64), (301, 1152), (17, 1160), (301, 4096), (65, 769), (65, 8200), (65, 65536)]
@@ -32,7 +32,7 @@ def main():
         ops.layer_norm(randn(99, 131, device="cuda")[:, :128])
         centered = patch_model(CohereLayerNorm(4096).cuda())
         centered(randn(301, 4096, device="cuda"))
-    assert patch_of(centered).calls == {"cuda": 1}
+    assert norm_of(centered).calls == {"cuda": 1}
     torch.cuda.synchronize()
     print("all calls ran on the CUDA kernels")
 

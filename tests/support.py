@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from hf_fastnorm import direct, patch_model
-from hf_fastnorm.patching.norm import NormPatch
-from hf_fastnorm.patching.swap import patch_of
+from hf_fastnorm.patching.forwards import norm_of
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -61,8 +60,7 @@ def tokens(device="cpu", batch=2, length=9):
 
 def norm_calls(model):
     """How each patched norm was served, by name."""
-    patches = {name: patch_of(module) for name, module in model.named_modules()}
-    return {name: patch.calls for name, patch in patches.items() if isinstance(patch, NormPatch)}
+    return {name: norm.calls for name, module in model.named_modules() if (norm := norm_of(module))}
 
 
 def all_calls(model):
@@ -92,7 +90,7 @@ def served_by(label, count=1):
 
 
 def assert_same(actual, expected):
-    """`torch.equal`, and also dtypes and strides. A NaN must meet a NaN."""
+    """The same bits, dtypes and strides. -0 is not +0, but any NaN equals any NaN."""
     if isinstance(expected, tuple | list):
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair)
@@ -102,7 +100,7 @@ def assert_same(actual, expected):
     if expected.dtype == torch.float8_e4m3fn:
         actual, expected = actual.float(), expected.float()
     assert torch.equal(actual.isnan(), expected.isnan())
-    differing = (actual != expected) & ~expected.isnan()
+    differing = ((actual != expected) | (actual.signbit() != expected.signbit())) & ~expected.isnan()
     assert not differing.any(), f"{differing.sum()} of {differing.numel()} values differ"
 
 

@@ -92,7 +92,7 @@ def test_offload(order, where, device, tmp_path):
     assert_same(unpatch_model(model)(tokens(device)).logits, expected)
     remove_hook_from_submodules(patch_model(model))
     assert len(report(patch_model(model)).patched) == 5
-    assert not any("forward" in vars(module) for module in (model.model.norm, *model.model.layers))
+    assert all(module.forward.__self__ is module for module in unpatch_model(model).modules())
 
 
 def test_loading_with_a_device_map(device, tmp_path):

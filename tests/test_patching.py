@@ -106,6 +106,7 @@ def test_the_environment_can_disable_it(monkeypatch):
         ({"backend": "metal"}, ValueError, "backend must be one of"),
         ({"backend": "cuda"}, RuntimeError, "the cuda back end cannot run"),
         ({"fuse_residual": "no"}, TypeError, "fuse_residual must be"),
+        ({"hub_kernels": True}, ValueError, "hub_kernels must be one of"),
         ({"exclude": [3]}, TypeError, "exclude must hold"),
         ({"exclude": None}, TypeError, "exclude must hold"),
     ],
@@ -294,12 +295,16 @@ def test_verify_copies_a_cache():
     assert cache.get_seq_length() == 9
 
 
-def test_verify_finds_a_difference():
+@pytest.mark.parametrize(("wrong", "size"), [(0.5, 0.5), (-0.0, 0.0)])
+def test_verify_finds_a_difference(wrong, size):
+    def spoil(module, _, output):
+        if all_calls(module):
+            output[1, 3] = wrong
+
     model = patch_model(nn.Sequential(nn.LayerNorm(8)))
-    nudge = torch.zeros(2, 8).index_put((torch.tensor(1), torch.tensor(3)), torch.tensor(0.5))
-    model[0].register_forward_hook(lambda module, _, output: output if type(module) is nn.LayerNorm else output + nudge)
+    model[0].register_forward_hook(spoil)
     verdict = verify(model, torch.zeros(2, 8))
-    assert (verdict.identical, verdict.max_abs_diff, verdict.first_difference) == (False, 0.5, "output at (1, 3)")
+    assert (verdict.identical, verdict.max_abs_diff, verdict.first_difference) == (False, size, "output at (1, 3)")
 
 
 def test_verify_says_when_the_stock_model_does_not_repeat_itself():

@@ -25,8 +25,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hf_fastnorm import patch_model
 from hf_fastnorm.backends.routing import FALLBACK
+from hf_fastnorm.patching.forwards import norm_of as patch_of
 from hf_fastnorm.patching.norm import NormPatch
-from hf_fastnorm.patching.swap import patch_of
 
 
 class Norm(nn.Module):

@@ -9,10 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from ..patching.forwards import norm_of
 from ..patching.model import patch_model
-from ..patching.norm import NormPatch
 from ..patching.recognise import Match
-from ..patching.swap import patch_of
 from .timing import OURS, STOCK
 
 LIGER, TORCH_RMS, COMPILED = "Liger", "F.rms_norm", "torch.compile"
@@ -54,12 +53,8 @@ def sharing_weights(model: nn.Module) -> nn.Module:
 def model_contenders(model: nn.Module, device: torch.device) -> dict[str, nn.Module]:
     """The model with each contender's norms. All share its weights."""
     patched = patch_model(sharing_weights(model))
-    patches = {name: patch_of(module) for name, module in patched.named_modules()}
-    found = {
-        name: patch.configuration.match
-        for name, patch in patches.items()
-        if isinstance(patch, NormPatch) and patch.configuration
-    }
+    patches = {name: norm_of(module) for name, module in patched.named_modules()}
+    found = {name: patch.configuration.match for name, patch in patches.items() if patch and patch.configuration}
 
     def with_norms(make: Callable[[Match, Tensor, Tensor | None], nn.Module]) -> nn.Module:
         other = sharing_weights(model)

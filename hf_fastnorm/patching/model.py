@@ -11,14 +11,17 @@ from typing import TypeVar
 from torch import nn
 
 from ..backends import selection
+from . import hub
+from .attach import KEEPS_HUB_KERNEL, SKIPPED, has_foreign_forward, put_on, take_off
 from .candidates import require_candidate
-from .classes import block_class
-from .norm import NormPatch, Options, configuration_of
+from .forwards import block_patch, has_add_to_fuse, norm_patch
+from .norm import Options, configuration_of
+from .patch import WHOLE_FORWARD, Patch
 from .recognise import Unrecognised, own_tensors
-from .swap import BlockPatch, Patch, has_foreign_forward, put_on, stock_class, take_off
 
 Model = TypeVar("Model", bound=nn.Module)
 
+HUB_KERNELS = ("replace", "keep")
 NORM_NAME = re.compile(r"Norm(?![a-z])|[a-z]norm$")  # only decides what the report mentions
 
 
@@ -29,16 +32,20 @@ def patch_model(
     fuse_residual: bool = True,
     backend: str = "auto",
     exclude: Iterable[str] = (),
+    hub_kernels: str = "replace",
 ) -> Model:
     """Moves the model's norms, and the residual adds before them, onto fused kernels. In place; returns it.
 
     numerics: "exact" gives the bits of the unpatched model. "batch_invariant" sums in one fixed order instead.
     backend: "auto", "cuda", "triton" or "cpu". A named back end that cannot run raises.
     exclude: glob patterns of module names to leave alone, with all that is inside them.
+    hub_kernels: "replace" takes over the norms that run a Hub kernel, now or later. "keep" leaves them to it.
     """
     require_module(model)
     if not isinstance(fuse_residual, bool):
         raise TypeError(f"fuse_residual must be True or False, not {fuse_residual!r}")
+    if hub_kernels not in HUB_KERNELS:
+        raise ValueError(f"hub_kernels must be one of {HUB_KERNELS}, not {hub_kernels!r}")
     patterns = _patterns(exclude)
     if os.environ.get("HF_FASTNORM_DISABLE", "0") not in ("", "0"):
         return model
@@ -51,6 +58,12 @@ def patch_model(
         patches.update(_block_patches(model, patches, excluded))
     unpatch_model(model)
     for module, patch in patches.items():
+        if isinstance(patch, str):
+            vars(module)[SKIPPED] = patch
+            continue
+        # A Hub kernel for a whole block does more than we would.
+        if hub.can_get_hub_kernel(module) and (hub_kernels == "keep" or WHOLE_FORWARD not in patch.regions):
+            vars(module)[KEEPS_HUB_KERNEL] = True
         put_on(module, patch)
     return model
 
@@ -88,9 +101,10 @@ def _excluded(model: nn.Module, patterns: tuple[str, ...]) -> dict[nn.Module, st
 
 def _norm_patches(
     model: nn.Module, options: Options, excluded: dict[nn.Module, str]
-) -> Iterator[tuple[nn.Module, Patch]]:
+) -> Iterator[tuple[nn.Module, Patch | str]]:
+    """Each norm's patch, or the reason for leaving it alone."""
     for module in model.modules():
-        original = stock_class(module)
+        original = type(module)
         named_norm = bool(NORM_NAME.search(original.__name__))
         try:
             require_candidate(module, original)
@@ -109,22 +123,22 @@ def _norm_patches(
             for tensor in own_tensors(module).values():
                 if not tensor.is_meta and "_hf_hook" not in vars(module):
                     selection.check_device(options.backend, tensor.device)
-            yield module, NormPatch(original, options, configuration)
+            yield module, norm_patch(original, options, configuration)
 
 
 def _block_patches(
-    model: nn.Module, patches: dict[nn.Module, Patch], excluded: dict[nn.Module, str]
+    model: nn.Module, patches: dict[nn.Module, Patch | str], excluded: dict[nn.Module, str]
 ) -> list[tuple[nn.Module, Patch]]:
     found: list[tuple[nn.Module, Patch]] = []
     for module in model.modules():
         norms = frozenset(
             name
             for name, child in module._modules.items()
-            if child is not None and isinstance(patches.get(child), NormPatch)
+            if child is not None and isinstance(patches.get(child), Patch)
         )
-        # Transformers looks whole models up by their class, so theirs stays.
+        # Libraries unwrap and inspect the `forward` of a whole model, so it stays as it is.
         if not norms or module in excluded or hasattr(module, "save_pretrained") or has_foreign_forward(module):
             continue
-        if block_class(stock_class(module), norms) is not None:
-            found.append((module, BlockPatch(stock_class(module), norms)))
+        if has_add_to_fuse(type(module), norms):
+            found.append((module, block_patch(type(module), norms)))
     return found

@@ -5,39 +5,42 @@ Stored pickles call `rebuild` by this module's name and its own: neither may mov
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from .classes import STATE, original_class
-from .norm import NormPatch, Options
-from .swap import BlockPatch, patch_of, put_on
+from .attach import put_on, stock_twin
+from .forwards import block_patch, norm_patch
+from .norm import Options
+from .patch import STATE, Patch
 
 FORMAT = 1
 
 
-def reduce_patched(module: nn.Module) -> tuple[Any, ...]:
-    patch = patch_of(module)
-    described: dict[str, Any] = {}
-    if isinstance(patch, NormPatch):
-        described = patch.options._asdict()
-    elif isinstance(patch, BlockPatch):
-        described = {"fused_norms": sorted(patch.norms)}
-    state: Any = module.__getstate__()
-    return (
-        rebuild,
-        (FORMAT, original_class(type(module)), described),
-        {name: state[name] for name in state if name != STATE},
-    )
+def reduce_patched(patch: Patch, protocol: int) -> Any:
+    """The unpatched module's state, and what it takes to patch it again."""
+    twin = stock_twin(patch.module())
+    cls = type(twin)
+    if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
+        return twin.__reduce_ex__(protocol)  # the class has a way of its own, which gives an unpatched module
+    return rebuild, (FORMAT, cls, patch.described), twin.__getstate__()
 
 
 def rebuild(format: int, cls: type[nn.Module], described: dict[str, Any]) -> nn.Module:
-    """An empty patched module. Pickle fills it in afterwards, and its first call recognises it afresh."""
+    """An empty module, which is patched once pickle has filled it in. Its first call recognises it afresh."""
     if format > FORMAT:
         raise ValueError(f"this model was pickled by a newer hf_fastnorm (format {format}, not {FORMAT}): upgrade it")
     module = object.__new__(cls)
-    if "fused_norms" in described:
-        put_on(module, BlockPatch(cls, frozenset(described["fused_norms"])))
-    elif described:
-        put_on(module, NormPatch(cls, Options(**described)))
+    if described:
+        fused_norms = described.get("fused_norms")
+        patch = block_patch(cls, frozenset(fused_norms)) if fused_norms else norm_patch(cls, Options(**described))
+        patch.bind(module)
+        vars(module).update({STATE: patch, "__setstate__": partial(_fill_in, module, patch)})
     return module
+
+
+def _fill_in(module: nn.Module, patch: Patch, state: Any) -> None:
+    del vars(module)["__setstate__"]
+    module.__setstate__(state)
+    put_on(module, patch)

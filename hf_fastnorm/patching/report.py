@@ -13,10 +13,13 @@ from torch import nn
 
 from ..backends import selection
 from ..backends.errors import Declined
+from . import hub
+from .attach import SKIPPED
+from .forwards import norm_of
 from .model import require_module
 from .norm import NormPatch, configuration_of
+from .patch import Patch, patch_of
 from .recognise import own_tensors
-from .swap import BlockPatch, patch_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Report:
     skipped: dict[str, str]  # by module name: why the norm was left alone
     fused: list[str]  # the modules whose residual add runs in a norm's kernel
     _norms: dict[str, tuple[str, Counter[str]]] = field(default_factory=dict, repr=False, compare=False)
+    hub_kernels: dict[str, str] = field(default_factory=dict)  # by module or function name: those that still run
 
     def _rows(self) -> Iterator[tuple[str, str, str]]:
         """Modules that differ only in their layer number share a row."""
@@ -35,6 +39,7 @@ class Report:
             yield pattern, str(len(counters)), _with_calls(text, sum(counters, Counter()))
         others = [(name, "residual add fused") for name in self.fused]
         others += [(name, f"skipped: {reason}") for name, reason in self.skipped.items()]
+        others += [(name, f"Hub kernel {kernel}: its bits are its own") for name, kernel in self.hub_kernels.items()]
         for (pattern, text), count in Counter((_pattern(name), text) for name, text in others).items():
             yield pattern, str(count), text
 
@@ -73,14 +78,24 @@ def report(model: nn.Module) -> Report:
     require_module(model)
     norms, skipped, fused = {}, {}, []
     for name, module in model.named_modules():
-        patch = patch_of(module)
-        if isinstance(patch, NormPatch):
-            norms[name] = _describe(module, patch), patch.calls.copy()
-        elif isinstance(patch, BlockPatch):
-            fused.append(name)
-        elif patch is not None:
-            skipped[name] = patch
-    return Report({name: _with_calls(*entry) for name, entry in norms.items()}, skipped, fused, norms)
+        if (patch := patch_of(module)) is None:
+            if SKIPPED in vars(module):
+                skipped[name] = vars(module)[SKIPPED]
+        elif (norm := norm_of(module)) is None:
+            if _fuses(module, patch):
+                fused.append(name)
+        elif hub.runs_hub_kernel(module):
+            skipped[name] = 'it runs a Hub kernel: to take it over, patch with hub_kernels="replace"'
+        else:
+            replaces = hub.is_hub_kernel(module, patch.displaced.get("forward"))
+            norms[name] = _describe(module, norm) + ", in place of a Hub kernel" * replaces, norm.calls.copy()
+    patched = {name: _with_calls(*entry) for name, entry in norms.items()}
+    return Report(patched, skipped, fused, norms, dict(hub.hub_kernels_in(model)))
+
+
+def _fuses(block: nn.Module, patch: Patch) -> bool:
+    norms = [block._modules.get(name) for name in patch.described["fused_norms"]]
+    return not hub.runs_hub_kernel(block) and any(each is not None and not hub.runs_hub_kernel(each) for each in norms)
 
 
 def _describe(module: nn.Module, patch: NormPatch) -> str:

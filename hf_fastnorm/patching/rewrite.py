@@ -7,31 +7,94 @@ import ast
 import copy
 import dis
 import linecache
+import threading
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
-from functools import lru_cache
+from functools import WRAPPER_ASSIGNMENTS, lru_cache
 from types import CellType, CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .fuse import FUSED, fuse_function
 
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_SCOPE_FLAGS = 0x10 | 0x40 | 0x8000000  # CO_NESTED, CO_NOFREE, CO_METHOD: they tell where the code was defined
+_lock = threading.RLock()  # in some releases of Python 3.11 and 3.12, `ast` is not safe in two threads at once
 
-def rewritten(function: Any, norms: Collection[str], add_norm: Callable[..., Any]) -> FunctionType | None:
-    """A copy of the function, in copies of its decorators' wrappers. None if nothing fuses, or it cannot be rebuilt."""
-    if not isinstance(function, FunctionType):
+
+class _Original(NamedTuple):
+    """What a function's copy does not share with it. Globals and the other cells are shared."""
+
+    function: FunctionType
+    code: CodeType
+    defaults: Any
+    keyword_defaults: Any
+    holders: dict[str, CellType]  # in a decorator's wrapper, the cells that hold `wrapped`
+    wrapped: Any
+
+
+class Rewritten:
+    """A function's copy with the adds fused, which follows changes to the function, such as a notebook's reload."""
+
+    def __init__(self, source: Any, norms: Collection[str], add_norm: Callable[..., Any]) -> None:
+        self._source, self._norms, self._add_norm = source, norms, add_norm
+        self._rewrite()
+
+    def current(self) -> Any:
+        """The copy, or the function itself if nothing fuses or it cannot be rebuilt."""
+        originals, rewritten = self._latest
+        try:
+            for function, code, defaults, keyword_defaults, holders, wrapped in originals:
+                if (
+                    function.__code__ is not code
+                    or function.__defaults__ is not defaults
+                    or function.__kwdefaults__ is not keyword_defaults
+                ):
+                    return self._rewrite()
+                for cell in holders.values():
+                    if cell.cell_contents is not wrapped:
+                        return self._rewrite()
+        except ValueError:  # a cell was emptied
+            return self._rewrite()
+        return rewritten
+
+    def _rewrite(self) -> Any:
+        originals = list(_unwrapped(self._source))
+        with _lock:
+            rewritten = _fused_copy(originals, self._norms, self._add_norm) or self._source
+        self._latest = originals, rewritten
+        return rewritten
+
+
+def _unwrapped(function: Any) -> Iterator[_Original]:
+    """The function, then the one that it wraps, and so on."""
+    seen = set()
+    while isinstance(function, FunctionType) and function not in seen:
+        seen.add(function)
+        wrapped = getattr(function, "__wrapped__", None)
+        holders = {name: cell for name, cell in _cells(function).items() if wrapped and _holds(cell, wrapped)}
+        yield _Original(function, function.__code__, function.__defaults__, function.__kwdefaults__, holders, wrapped)
+        function = wrapped
+
+
+def _fused_copy(
+    originals: list[_Original], norms: Collection[str], add_norm: Callable[..., Any]
+) -> FunctionType | None:
+    if not originals or originals[-1].wrapped is not None or not all(each.holders for each in originals[:-1]):
         return None
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    if not hasattr(function, "__wrapped__"):
-        code = _fused_code(function, norms)
-        return code and _clone(function, code, {**cells, FUSED: CellType(add_norm)})
-
+    *wrappers, innermost = originals
+    code = _fused_code(innermost.function, norms)
+    if code is None:
+        return None
+    inner = _clone(innermost.function, code, {FUSED: CellType(add_norm)})
     # Applying a decorator again could have effects, so its wrapper is copied around the new function instead.
-    inner = rewritten(function.__wrapped__, norms, add_norm)
-    holders = {name: CellType(inner) for name, cell in cells.items() if _holds(cell, function.__wrapped__)}
-    if inner is None or not holders:
-        return None
-    wrapper = _clone(function, function.__code__, {**cells, **holders})
-    vars(wrapper)["__wrapped__"] = inner
-    return wrapper
+    for wrapper in reversed(wrappers):
+        outer = _clone(wrapper.function, wrapper.code, dict.fromkeys(wrapper.holders, CellType(inner)))
+        vars(outer)["__wrapped__"], inner = inner, outer
+    return inner
+
+
+def _cells(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 def _holds(cell: CellType, value: object) -> bool:
@@ -41,10 +104,11 @@ def _holds(cell: CellType, value: object) -> bool:
         return False
 
 
-def _clone(function: FunctionType, code: CodeType, cells: dict[str, CellType]) -> FunctionType:
+def _clone(function: FunctionType, code: CodeType, new_cells: dict[str, CellType]) -> FunctionType:
+    cells = _cells(function) | new_cells
     closure = tuple(cells[name] for name in code.co_freevars)
     clone = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
-    for name in ("__kwdefaults__", "__annotations__", "__doc__", "__module__", "__qualname__"):
+    for name in ("__kwdefaults__", *WRAPPER_ASSIGNMENTS):  # these leave deferred annotations unevaluated
         setattr(clone, name, getattr(function, name))
     vars(clone).update(vars(function))
     return clone
@@ -54,6 +118,7 @@ def _fused_code(function: FunctionType, norms: Collection[str]) -> CodeType | No
     code = function.__code__
     if not any(name in norms for name in code.co_names):
         return None
+    linecache.checkcache(code.co_filename)
     located = _locate(_parse("".join(linecache.getlines(code.co_filename, function.__globals__))), code)
     if located is None:
         return None
@@ -73,7 +138,7 @@ def _fused_code(function: FunctionType, norms: Collection[str]) -> CodeType | No
 def _parse(source: str) -> ast.Module:
     try:
         return ast.parse(source)
-    except SyntaxError:
+    except (SyntaxError, ValueError):
         return ast.Module([], [])
 
 
@@ -110,13 +175,32 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _fingerprint(code: CodeType) -> list[Any]:
-    """The instructions, less what depends on the rest of the file: calls on imported names compile differently."""
-    steps: list[Any] = []
-    for instruction in dis.get_instructions(code):
-        if isinstance(instruction.argval, CodeType):
-            steps.append(_fingerprint(instruction.argval))
-        elif instruction.opname not in ("PUSH_NULL", "EXTENDED_ARG") and "<locals>" not in str(instruction.argval):
-            name = instruction.opname.replace("LOAD_METHOD", "LOAD_ATTR")
-            steps.append((name, None if instruction.opcode in dis.hasjrel + dis.hasjabs else instruction.argval))
-    return steps
+def _fingerprint(code: CodeType) -> tuple[Any, ...]:
+    """All that the code does, less what depends on the rest of the file: calls on imported names compile otherwise."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
+    offsets = [each.offset for each in instructions]
+    steps = []
+    for each in instructions:
+        operand = each.argval
+        if each.opcode in _JUMPS:
+            operand = bisect_left(offsets, operand)
+        elif each.opcode in dis.hasconst:
+            operand = _constant(code.co_consts[each.arg or 0])
+        steps.append((each.opname.replace("LOAD_METHOD", "LOAD_ATTR").replace("_BORROW", ""), operand))
+    handlers = [
+        [bisect_left(offsets, offset) for offset in (entry.start, entry.end, entry.target)]
+        for entry in getattr(dis.Bytecode(code), "exception_entries", ())
+    ]
+    signature = code.co_varnames, code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    return steps, handlers, signature, code.co_flags & ~_SCOPE_FLAGS
+
+
+def _constant(value: Any) -> Any:
+    """Tells apart what `==` does not: 1, 1.0 and True, or 0.0 and -0.0."""
+    if isinstance(value, CodeType):
+        return _fingerprint(value)
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, str) and ".<locals>." in value:  # an inner function's name, which includes its scopes'
+        return value.rpartition(".<locals>.")[2]
+    return repr(value)

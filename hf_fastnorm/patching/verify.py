@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .model import patch_model, require_module
-from .swap import patch_of, put_on, take_off
+from ..bits import differing
+from .attach import SKIPPED
+from .model import patch_model, require_module, unpatch_model
+from .patch import patch_of
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,14 @@ class Verification:
 def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     """Compares `model(*args, **kwargs)` patched and unpatched. The model and the random state end as they began.
 
-    A model that is not patched is compared with what `patch_model` would make of it.
+    A model that is not patched is compared with what `patch_model` would make of it. Where a patch replaces a
+    Hub kernel, it is compared with the model's own PyTorch code.
     """
     require_module(model)
-    with unpatched(model):
-        stock, again = _run(model, args, kwargs), _run(model, args, kwargs)
-    if any(patch_of(module) for module in model.modules()):
+    with _patched(model):
+        with _suspended(model):
+            stock, again = _run(model, args, kwargs), _run(model, args, kwargs)
         patched = _run(model, args, kwargs)
-    else:
-        with unpatched(model):
-            patched = _run(patch_model(model), args, kwargs)
     if not stock:
         raise ValueError("the model's output holds no tensor to compare")
     differences = list(_differences(stock, patched))
@@ -59,16 +59,29 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
 
 
 @contextmanager
-def unpatched(model: nn.Module) -> Iterator[None]:
-    """Takes the patches off for a while. They come back with their options and counts."""
-    patches = {module: take_off(module) for module in model.modules()}
+def _patched(model: nn.Module) -> Iterator[None]:
+    """Patches the model for a while, unless it is patched already."""
+    if any(patch_of(module) or SKIPPED in vars(module) for module in model.modules()):
+        yield
+        return
+    patch_model(model)
     try:
         yield
     finally:
-        for module, patch in patches.items():
-            take_off(module)
-            if patch is not None:
-                put_on(module, patch)
+        unpatch_model(model)
+
+
+@contextmanager
+def _suspended(model: nn.Module) -> Iterator[None]:
+    """For a while, every patched module runs its class's `forward`."""
+    patches = [patch for module in model.modules() if (patch := patch_of(module))]
+    for patch in patches:
+        patch.active = False
+    try:
+        yield
+    finally:
+        for patch in patches:
+            patch.active = True
 
 
 def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
@@ -115,6 +128,6 @@ def _differences(stock: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> It
         a, b = stock.get(path), other.get(path)
         if a is None or b is None or (a.shape, a.dtype) != (b.shape, b.dtype):
             yield f"{path} differs in shape or dtype", float("inf")
-        elif (unequal := (a != b) & ~(a.isnan() & b.isnan())).any():
+        elif (unequal := differing(a, b)).any():
             sizes = (a[unequal].cpu().double() - b[unequal].cpu().double()).abs().nan_to_num(float("inf"), float("inf"))
             yield f"{path} at {tuple(unequal.nonzero()[0].tolist())}", sizes.max().item()

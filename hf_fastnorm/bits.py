@@ -1,0 +1,21 @@
+"""What "the same bits" means: -0 is not +0, and any NaN equals any NaN."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def differing(a: Tensor, b: Tensor) -> Tensor:
+    """Where two tensors of one shape and dtype differ."""
+    if a.is_complex():
+        return differing(a.real, b.real) | differing(a.imag, b.imag)
+    if not a.is_floating_point():
+        return a != b
+    if a.element_size() == 1:  # torch has few operations on 8-bit floats
+        a, b = a.float(), b.float()
+    return ((a != b) | (torch.signbit(a) != torch.signbit(b))) & ~(a.isnan() & b.isnan())
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and not differing(a, b).any()

@@ -1,0 +1,123 @@
+"""The `forward`s of patched modules. Whatever they cannot serve goes to the class's `forward`, as it is by then."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache, partial, update_wrapper
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+from torch.nn.modules import module as torch_module
+
+from .norm import ADDED, ADDED_KEEPING_SUM, NOT_FUSED, PLAIN, Configuration, NormPatch, Options
+from .patch import STATE, WHOLE_FORWARD, Patch, patch_of
+from .rewrite import Rewritten
+from .shortcut import take_shortcut
+
+MOST_FORWARDS = 1024  # that are kept for sharing
+
+_GLOBAL_HOOKS = (
+    torch_module._global_forward_hooks,
+    torch_module._global_forward_pre_hooks,
+    torch_module._global_backward_hooks,
+    torch_module._global_backward_pre_hooks,
+)
+_CALL, _CALL_IMPL = nn.Module._wrapped_call_impl, nn.Module._call_impl
+
+
+def norm_patch(cls: type[nn.Module], options: Options, configuration: Configuration | None = None) -> Patch:
+    regions = {WHOLE_FORWARD: NormPatch(cls, options, configuration)}
+    return Patch(_norm_forward(cls.forward), regions, options._asdict(), partial(norm_patch, cls, options))
+
+
+def block_patch(cls: type[nn.Module], norms: frozenset[str]) -> Patch:
+    """For a module whose `forward` adds a residual just before one of these norms."""
+    described = {"fused_norms": sorted(norms)}
+    return Patch(_block_forward(cls.forward, norms), {}, described, partial(block_patch, cls, norms))
+
+
+def has_add_to_fuse(cls: type[nn.Module], norms: frozenset[str]) -> bool:
+    return _rewritten(cls.forward, norms).current() is not cls.forward
+
+
+def norm_of(module: nn.Module) -> NormPatch | None:
+    patch = patch_of(module)
+    return None if patch is None else patch.regions.get(WHOLE_FORWARD)
+
+
+@lru_cache(MOST_FORWARDS)
+def _norm_forward(source: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(patch: Patch, /, *args: Any, **kwargs: Any) -> Any:
+        if type(patch) is not Patch:
+            return _called_on_module(patch, args, kwargs)
+        module = patch.module()
+        if not is_compiling() and patch.active:
+            norm = patch.regions[WHOLE_FORWARD]
+            results = None if kwargs else take_shortcut(norm.shortcuts[PLAIN], module, args, norm.calls)
+            if results or (results := norm.call(module, args, kwargs)):
+                return results[0]
+        return type(module).forward(module, *args, **kwargs)
+
+    return _standing_for(source, forward)
+
+
+@lru_cache(MOST_FORWARDS)
+def _block_forward(source: Callable[..., Any], norms: frozenset[str]) -> Callable[..., Any]:
+    rewritten = _rewritten(source, norms)
+
+    def forward(patch: Patch, /, *args: Any, **kwargs: Any) -> Any:
+        if type(patch) is not Patch:
+            return _called_on_module(patch, args, kwargs)
+        module = patch.module()
+        function = type(module).forward
+        if not is_compiling() and patch.active:
+            # The class's `forward` may have been replaced, or the class itself, as FSDP2 does.
+            function = (rewritten if function is source else _rewritten(function, norms)).current()
+        return function(module, *args, **kwargs)
+
+    return _standing_for(source, forward)
+
+
+@lru_cache(MOST_FORWARDS)
+def _rewritten(source: Callable[..., Any], norms: frozenset[str]) -> Rewritten:
+    return Rewritten(source, norms, add_norm)
+
+
+def _standing_for(source: Callable[..., Any], forward: Callable[..., Any]) -> Callable[..., Any]:
+    forward.__code__ = forward.__code__.replace()  # `torch.compile` allows each code object only a few compilations
+    update_wrapper(forward, source)
+    forward.__name__ = "forward"  # a pickled method is looked up by its name
+    return forward
+
+
+def _called_on_module(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For those who take `module.forward.__func__` and bind it again, as accelerate's mixed precision does."""
+    patch = patch_of(module)
+    return patch.function(patch, *args, **kwargs) if patch else type(module).forward(module, *args, **kwargs)
+
+
+def add_norm(a: Any, b: Any, module: Any, keeps_sum: bool) -> Any:
+    """`module(a + b)` and, if `keeps_sum`, `a + b`. Rewritten `forward`s call this."""
+    state = getattr(module, "__dict__", {})
+    if not is_compiling() and (patch := state.get(STATE)) and patch.active and WHOLE_FORWARD in patch.regions:
+        norm, cls = patch.regions[WHOLE_FORWARD], type(module)
+        if (
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or getattr(state.get("forward"), "__self__", None) is not patch
+            or cls.__call__ is not _CALL
+            or cls._call_impl is not _CALL_IMPL
+            or module._compiled_call_impl
+            or any(_GLOBAL_HOOKS)
+        ):
+            norm.calls[NOT_FUSED + "the norm has hooks or is offloaded"] += 1
+        else:
+            form, inputs = ADDED_KEEPING_SUM if keeps_sum else ADDED, (a, b)
+            results = take_shortcut(norm.shortcuts[form], module, inputs, norm.calls) or norm.run(module, form, inputs)
+            if results:
+                return results if keeps_sum else (results[0], None)
+    total = a + b
+    return module(total), total
