@@ -101,7 +101,7 @@ def backward(ctx: Any, task: Task, needed: set[str], grad: Tensor, run: RunBackw
     """The norm's gradients by input name. "measured" is a second one for x, to be added after the first."""
     saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
     if task.recipe.is_torch_operator:
-        return _operator_backward(task, saved, needed, grad)
+        return operator_backward(task, saved, needed, grad)
 
     if torch.is_grad_enabled():  # a second derivative will be taken, also through the variance
         saved["variance"] = reference.evaluate(task.recipe, task.eps, x=saved["x"])["variance"]
@@ -111,7 +111,7 @@ def backward(ctx: Any, task: Task, needed: set[str], grad: Tensor, run: RunBackw
     return {"x": results["input_grad"], "measured": results.get("measured_grad"), "weight": weight_grad}
 
 
-def _operator_backward(
+def operator_backward(
     task: Task, saved: dict[str, Tensor], needed: set[str], grad: Tensor
 ) -> dict[str, Tensor | None]:
     x, weight, bias = reference.operator_arguments(task.recipe, saved["x"], saved.get("weight"), saved.get("bias"))
