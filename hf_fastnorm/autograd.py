@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import lru_cache, partial
 from typing import Any
 
@@ -21,8 +21,13 @@ from .backends.routing import Route, Router, Routes
 RunBackward = Callable[[Task, dict[str, Tensor]], Mapping[str, Tensor]]
 
 
-def choose_route(task: Task, tensors: Sequence[Tensor], stock: Stock | None = None) -> Route:
-    """The route for a call, with gradients if it needs them. Raises `Declined`."""
+def choose_route(
+    task: Task, tensors: Sequence[Tensor], stock: Stock | None = None, stock_saves: Set[str] | None = None
+) -> Route:
+    """The route for a call, with gradients if it needs them. Raises `Declined`.
+
+    `stock_saves` names the operands that the replaced code saves for its backward, if x needs a gradient.
+    """
     if not needs_gradients(tensors):
         return Route.of(make_plan(task, tensors, stock))
     if not has_backward(task):
@@ -32,8 +37,19 @@ def choose_route(task: Task, tensors: Sequence[Tensor], stock: Stock | None = No
     route = Route.of(make_plan(saving, tensors, stock))
     if not task.recipe.is_torch_operator:
         _require_backward_kernel(task, dict(zip(task.inputs, tensors, strict=True)))
-    route.attach = partial(_attach, task, saving.results)
+    copied = () if stock_saves is None else _operands_to_copy(task, tensors, stock_saves)
+    route.attach = partial(_attach, task, saving.results, copied)
     return route
+
+
+def _operands_to_copy(task: Task, tensors: Sequence[Tensor], stock_saves: Set[str]) -> tuple[str, ...]:
+    """What stock does not save, a program may edit afterwards or may have made in inference mode. So we save a copy."""
+    given = dict(zip(task.inputs, tensors, strict=True))
+    if not any(given[name].requires_grad for name in ("x", "residual") if name in given):
+        stock_saves = set()
+    if "residual" in given and "sum" not in task.results:  # nobody else gets the sum
+        stock_saves = stock_saves | {"x"}
+    return tuple(name for name in ("x", "weight", "bias") if name in given and name not in stock_saves)
 
 
 def has_backward(task: Task) -> bool:
@@ -51,7 +67,12 @@ def saving_for_backward(task: Task) -> Task:
 
 
 def _attach(
-    task: Task, names: tuple[str, ...], tensors: Sequence[Tensor], results: list[Tensor], calls: Counter[str]
+    task: Task,
+    names: tuple[str, ...],
+    copied: tuple[str, ...],
+    tensors: Sequence[Tensor],
+    results: list[Tensor],
+    calls: Counter[str],
 ) -> list[Tensor]:
     """Ties results that a kernel has already written into the graph."""
     inputs, written = dict(zip(task.inputs, tensors, strict=True)), dict(zip(names, results, strict=True))
@@ -61,6 +82,8 @@ def _attach(
     if task.recipe.splits_gradient(inputs["x"].dtype):
         # With x given twice, its two gradients go back apart and autograd adds them up in its own order.
         inputs["measured"] = inputs["x"]
+    for name in copied:
+        written[name] = inputs[name].clone()  # with its history, through which a second derivative goes
     output = _Norm.apply((task, tuple(inputs), written, calls), *inputs.values())
     return [output, inputs["x"]][: len(task.results)]
 
@@ -111,9 +134,7 @@ def backward(ctx: Any, task: Task, needed: set[str], grad: Tensor, run: RunBackw
     return {"x": results["input_grad"], "measured": results.get("measured_grad"), "weight": weight_grad}
 
 
-def operator_backward(
-    task: Task, saved: dict[str, Tensor], needed: set[str], grad: Tensor
-) -> dict[str, Tensor | None]:
+def operator_backward(task: Task, saved: dict[str, Tensor], needed: set[str], grad: Tensor) -> dict[str, Tensor | None]:
     x, weight, bias = reference.operator_arguments(task.recipe, saved["x"], saved.get("weight"), saved.get("bias"))
     names = ("x", "weight", "bias")
     wanted = [name in needed for name in names]

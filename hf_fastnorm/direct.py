@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -14,8 +14,9 @@ from . import checks
 from .autograd import choose_route
 from .backends import selection
 from .backends.plan import Task, make_plan
-from .backends.routing import Route, Router, Routes, interception
+from .backends.routing import FALLBACK, Route, Router, Routes, interception
 from .recipe import NAMED_RECIPES
+from .runtime import checkpoints
 
 INPUTS = ("x", "residual", "weight", "bias", "row_scale")
 TARGETS = ("output", "sum")
@@ -64,7 +65,11 @@ class Site:
         self._routes: Routes = {}
 
     def allocating(self, tensors: tuple[Tensor, ...]) -> list[Tensor]:
-        results = self._launch(tensors)
+        if (hooks := checkpoints.saving_hooks()) is None:
+            results = self._launch(tensors)
+        else:
+            skip = partial(calls.update, [FALLBACK + checkpoints.NOT_IN_FORWARD])
+            results = checkpoints.as_in_forward(hooks, partial(self._launch, tensors), skip)
         if results is None:
             evaluated = self._evaluate(tensors)
             results = [evaluated[name] for name in self._task.results]

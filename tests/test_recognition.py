@@ -172,11 +172,11 @@ IMPOSTORS = {
     "drops out": (lambda self, x: F.dropout(eager_rms_norm(x, self.gain), 0.1), "random numbers"),
     "writes its input": (lambda self, x: eager_rms_norm(x.mul_(1), self.gain), "writes to its input"),
     "returns two": (lambda self, x: (eager_rms_norm(x, self.gain), x), "returns a tuple"),
-    "counts": (counting, "changes its own attributes"),
-    "records deeper": (lambda self, x: self.nested["a"].append(x) or eager_rms_norm(x, self.gain), "changes its own"),
-    "queues": (lambda self, x: self.queue.append(1) or eager_rms_norm(x, self.gain), "uses `queue`, a deque"),
-    "calls back": (lambda self, x: self.callback(1) or eager_rms_norm(x, self.gain), "uses `callback`"),
-    "records": (recording, "changes its own attributes"),
+    "counts": (counting, "changes `self.count`"),
+    "records deeper": (lambda self, x: self.nested["a"].append(x) or eager_rms_norm(x, self.gain), "changes `self.nes"),
+    "queues": (lambda self, x: self.queue.append(1) or eager_rms_norm(x, self.gain), "uses `self.queue`, a deque"),
+    "calls back": (lambda self, x: self.callback(1) or eager_rms_norm(x, self.gain), "calls `self.callback`"),
+    "records": (recording, "changes `self.seen`"),
 }
 
 

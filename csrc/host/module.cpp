@@ -1,13 +1,16 @@
 // hf_fastnorm._native: the steps of a call that Python is too slow for. It links neither torch nor CUDA.
+#include "guard.h"
 #include "launch.h"
 #include "shortcut.h"
 
 namespace {
 
-PyMethodDef methods[] = {{"bind_cpu", bind_cpu, METH_VARARGS, nullptr},
-                         {"bind_cuda", bind_cuda, METH_VARARGS, nullptr},
+PyMethodDef methods[] = {{"bind_cpu", catching<bind_cpu>, METH_VARARGS, nullptr},
+                         {"bind_cuda", catching<bind_cuda>, METH_VARARGS, nullptr},
+                         {"compile_guard", catching<compile_guard>, METH_VARARGS, nullptr},
+                         {"without_exceptions", without_exceptions, METH_O, nullptr},
                          fast_method("allocate_and_launch", allocate_and_launch),
-                         fast_method("take_shortcut", take_shortcut),
+                         fast_method("take_shortcut", catching<take_shortcut>),
                          {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods};

@@ -1,15 +1,38 @@
-// A reference to a Python object that is given up at the end of its scope.
+// What all of the extension's functions need of Python: references, errors, and a way to be called.
 #pragma once
 
 #include <Python.h>
 
 #include <memory>
+#include <new>
 
 struct Release {
   void operator()(PyObject* object) const { Py_DECREF(object); }
 };
+// A reference to a Python object that is given up at the end of its scope.
 using Owned = std::unique_ptr<PyObject, Release>;
 
 inline PyMethodDef fast_method(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL, nullptr};
+}
+
+// `Function`, but out of memory it raises in Python. A C++ exception that reached the interpreter would abort it.
+template <auto Function, class... Parameters>
+PyObject* catching(Parameters... parameters) {
+  try {
+    return Function(parameters...);
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+inline PyObject* out_of_date() {
+  return PyErr_Format(PyExc_TypeError, "hf_fastnorm's compiled extension does not match its Python code: reinstall it");
+}
+
+// Says "not this way". The original code will meet any error for itself, but an interrupt would not come again.
+inline PyObject* none_unless_interrupted() {
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+  PyErr_Clear();
+  Py_RETURN_NONE;
 }

@@ -1,54 +1,58 @@
 #include "shortcut.h"
 
 #include "../cpu/job.h"
+#include "guard.h"
 
 namespace {
 
-// `Shortcut` in patching/shortcut.py.
-enum Field { kProbes, kAnswers, kRead, kValues, kInputCount, kParameters, kMatches, kRun, kLabel, kFields };
+// `Shortcuts` and `Shortcut` in patching/shortcut.py.
+enum ShortcutsField { kGuard, kArgumentCount, kInputCount, kModeProbes, kRecent, kShortcutsFields };
+enum ShortcutField { kModes, kMatches, kRun, kLabel, kShortcutFields };
+constexpr Py_ssize_t kMostArguments = 2;  // of a norm's `forward`, after the module
 
 bool is_tuple_of(PyObject* object, Py_ssize_t size) {
   return PyTuple_Check(object) && PyTuple_GET_SIZE(object) == size;
 }
 
-bool is_answer(Owned given, PyObject* expected) {
-  return given && PyObject_RichCompareBool(given.get(), expected, Py_EQ) == 1;
+// The inputs, then the module's parameters. None if the guard does not hold; null after an error.
+Owned operands_for(PyObject* shortcuts, PyObject* module, PyObject* inputs) {
+  static PyObject* const forward_name = PyUnicode_InternFromString("forward");
+  const Py_ssize_t given = PyLong_AsSsize_t(PyTuple_GET_ITEM(shortcuts, kInputCount));
+  const Py_ssize_t arguments = PyLong_AsSsize_t(PyTuple_GET_ITEM(shortcuts, kArgumentCount));
+  if (arguments > given || arguments > kMostArguments) return Owned(out_of_date());
+  const Owned forward(PyObject_GetAttr(reinterpret_cast<PyObject*>(Py_TYPE(module)), forward_name));
+  if (!forward || !is_tuple_of(inputs, given)) return Owned(none_unless_interrupted());
+
+  PyObject* call[2 + kMostArguments] = {forward.get(), module};
+  for (Py_ssize_t index = 0; index < arguments; ++index) call[2 + index] = PyTuple_GET_ITEM(inputs, index);
+  Owned parameters = guarded_operands(PyTuple_GET_ITEM(shortcuts, kGuard), call, 2 + arguments);
+  if (!parameters || parameters.get() == Py_None) return parameters;
+  return Owned(PySequence_Concat(inputs, parameters.get()));
 }
 
-bool nothing_has_changed(PyObject* shortcut, PyObject* module) {
-  PyObject *probes = PyTuple_GET_ITEM(shortcut, kProbes), *answers = PyTuple_GET_ITEM(shortcut, kAnswers);
-  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(probes); ++index) {
-    Owned answer(PyObject_CallNoArgs(PyTuple_GET_ITEM(probes, index)));
-    if (!is_answer(std::move(answer), PyTuple_GET_ITEM(answers, index))) return false;
+// If not, an error may be set.
+bool serves(PyObject* shortcut, PyObject* mode_probes, PyObject* tensors) {
+  const Owned alike(PyObject_Call(PyTuple_GET_ITEM(shortcut, kMatches), tensors, nullptr));
+  if (alike.get() != Py_True) return false;
+  PyObject* modes = PyTuple_GET_ITEM(shortcut, kModes);
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(mode_probes); ++index) {
+    const Owned mode(PyObject_CallNoArgs(PyTuple_GET_ITEM(mode_probes, index)));
+    if (!mode || PyObject_RichCompareBool(mode.get(), PyTuple_GET_ITEM(modes, index), Py_EQ) != 1) return false;
   }
-  Owned settings(PyObject_CallOneArg(PyTuple_GET_ITEM(shortcut, kRead), module));
-  return is_answer(std::move(settings), PyTuple_GET_ITEM(shortcut, kValues));
+  return true;
 }
 
-// The inputs, then the module's parameters of these names. Null if one is not there.
-Owned with_parameters(PyObject* inputs, PyObject* module, PyObject* names) {
-  static PyObject* const attribute = PyUnicode_InternFromString("_parameters");
-  const Owned parameters(PyObject_GetAttr(module, attribute));
-  if (!parameters) return nullptr;
-  const Py_ssize_t given = PyTuple_GET_SIZE(inputs), all = given + PyTuple_GET_SIZE(names);
-  Owned tensors(PyTuple_New(all));
-  for (Py_ssize_t index = 0; tensors && index < all; ++index) {
-    PyObject* tensor = index < given ? Py_NewRef(PyTuple_GET_ITEM(inputs, index))
-                                     : PyObject_GetItem(parameters.get(), PyTuple_GET_ITEM(names, index - given));
-    if (!tensor) return nullptr;
-    PyTuple_SET_ITEM(tensors.get(), index, tensor);
+// Calls the C function itself, since an exception must not unwind through the interpreter's frames.
+PyObject* call_check(PyObject* check, PyObject* tensors) {
+  const auto function = reinterpret_cast<void*>(PyCFunction_GetFunction(check));
+  try {
+    return reinterpret_cast<PyCFunctionWithKeywords>(function)(PyCFunction_GetSelf(check), tensors, nullptr);
+  } catch (...) {
+    Py_RETURN_FALSE;
   }
-  return tensors;
 }
 
-// What the kernel is to run on. Null, perhaps with an error set, if the shortcut is not for this call.
-Owned operands_for(PyObject* shortcut, PyObject* module, PyObject* inputs) {
-  if (!is_tuple_of(inputs, PyLong_AsSsize_t(PyTuple_GET_ITEM(shortcut, kInputCount)))) return nullptr;
-  Owned tensors = with_parameters(inputs, module, PyTuple_GET_ITEM(shortcut, kParameters));
-  if (!tensors) return nullptr;
-  const Owned alike(PyObject_Call(PyTuple_GET_ITEM(shortcut, kMatches), tensors.get(), nullptr));
-  return alike.get() == Py_True && nothing_has_changed(shortcut, module) ? std::move(tensors) : nullptr;
-}
+PyMethodDef check_method = {"check", call_check, METH_VARARGS, nullptr};
 
 bool count_call(PyObject* calls, PyObject* label) {
   PyObject* before = PyDict_GetItem(calls, label);
@@ -56,19 +60,15 @@ bool count_call(PyObject* calls, PyObject* label) {
   return after && PyDict_SetItem(calls, label, after.get()) == 0;
 }
 
-PyObject* wrong_arguments() {
-  return PyErr_Format(PyExc_TypeError, "hf_fastnorm's compiled extension does not match its Python code: reinstall it");
-}
-
 }  // namespace
 
 PyObject* allocate_and_launch(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 3 || !PyTuple_Check(arguments[0])) return wrong_arguments();
+  if (count != 3 || !PyTuple_Check(arguments[0])) return out_of_date();
   PyObject *allocators = arguments[0], *launch = arguments[1];
   const Owned tensors(PySequence_Tuple(arguments[2]));
   if (!tensors) return nullptr;
   const Py_ssize_t given = PyTuple_GET_SIZE(tensors.get()), made = PyTuple_GET_SIZE(allocators);
-  if (given + made > kSlots) return wrong_arguments();
+  if (given + made > kSlots) return out_of_date();
 
   PyObject* operands[kSlots];
   for (Py_ssize_t index = 0; index < given; ++index) operands[index] = PyTuple_GET_ITEM(tensors.get(), index);
@@ -85,21 +85,30 @@ PyObject* allocate_and_launch(PyObject*, PyObject* const* arguments, Py_ssize_t 
   return ran.get() == Py_True ? results.release() : Py_NewRef(Py_None);
 }
 
-PyObject* take_shortcut(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 4 || !PyTuple_Check(arguments[0]) || !PyDict_Check(arguments[3])) return wrong_arguments();
-  PyObject *shortcuts = arguments[0], *module = arguments[1], *inputs = arguments[2], *calls = arguments[3];
+PyObject* without_exceptions(PyObject*, PyObject* check) {
+  if (!PyCFunction_Check(check) || PyCFunction_GetFlags(check) != (METH_VARARGS | METH_KEYWORDS)) {
+    return PyErr_Format(PyExc_TypeError, "expected a C function that takes a tuple and a dict");
+  }
+  return PyCFunction_NewEx(&check_method, check, nullptr);
+}
 
-  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(shortcuts); ++index) {
-    PyObject* shortcut = PyTuple_GET_ITEM(shortcuts, index);
-    if (!is_tuple_of(shortcut, kFields)) return wrong_arguments();
-    if (const Owned tensors = operands_for(shortcut, module, inputs)) {
+PyObject* take_shortcut(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  if (count != 4 || !PyDict_Check(arguments[3])) return out_of_date();
+  PyObject *shortcuts = arguments[0], *module = arguments[1], *inputs = arguments[2], *calls = arguments[3];
+  if (shortcuts == Py_None) Py_RETURN_NONE;
+  if (!is_tuple_of(shortcuts, kShortcutsFields)) return out_of_date();
+  Owned tensors = operands_for(shortcuts, module, inputs);
+  if (!tensors || tensors.get() == Py_None) return tensors.release();
+
+  PyObject* recent = PyTuple_GET_ITEM(shortcuts, kRecent);
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(recent) && !PyErr_Occurred(); ++index) {
+    PyObject* shortcut = PyTuple_GET_ITEM(recent, index);
+    if (!is_tuple_of(shortcut, kShortcutFields)) return out_of_date();
+    if (serves(shortcut, PyTuple_GET_ITEM(shortcuts, kModeProbes), tensors.get())) {
       Owned results(PyObject_CallOneArg(PyTuple_GET_ITEM(shortcut, kRun), tensors.get()));
       const bool ran = results && results.get() != Py_None;
       return ran && !count_call(calls, PyTuple_GET_ITEM(shortcut, kLabel)) ? nullptr : results.release();
     }
-    // The long way round meets the same error, and knows what to make of it. An interrupt would not come again.
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
-    PyErr_Clear();
   }
-  Py_RETURN_NONE;
+  return none_unless_interrupted();
 }

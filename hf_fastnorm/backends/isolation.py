@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -22,11 +22,17 @@ def isolated(device: torch.device, *, keep_autocast: bool = False) -> Iterator[N
             torch._C.DisableTorchFunction(),
             torch.inference_mode(False),  # also brings autograd back inside a registered operator
             torch.no_grad(),
-            # Gradient checkpointing counts the tensors that are saved under it.
-            torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor),
+            _saving_privately(),
             torch.autograd.set_multithreading_enabled(False),
         ):
             yield
     finally:
         if autocasting:
             torch.set_autocast_enabled(device.type, True)
+
+
+def _saving_privately() -> AbstractContextManager[None]:
+    """Gradient checkpointing counts the tensors that are saved under it."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # then there are none, and adding any raises
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)

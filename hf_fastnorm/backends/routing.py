@@ -15,6 +15,7 @@ from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from . import native
 from .errors import Declined, NotNow
 from .layout import VECTOR_BYTES
 from .plan import Plan
@@ -143,6 +144,7 @@ def _function_modes_are_harmless() -> bool:
 
 def _signature(tensor: Tensor) -> Hashable:
     return (
+        type(tensor),
         tensor.shape,
         tensor.stride(),
         tensor.dtype,
@@ -156,7 +158,7 @@ def _matcher(tensors: Sequence[Tensor], device_type: str, autocast: torch.dtype 
     """Dynamo's guard compares types, dtypes, devices, sizes, strides and dispatch state in one C++ call."""
     try:
         guards: Any = torch._C._dynamo.guards.TensorGuards
-        check = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        check = _without_exceptions(guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
     except (AttributeError, TypeError):  # it is not public; without it every call goes by the key
         return lambda *tensors: False
     if autocast is None and not _len_torch_function_stack():
@@ -167,3 +169,14 @@ def _matcher(tensors: Sequence[Tensor], device_type: str, autocast: torch.dtype 
         and check(*tensors)
         and (autocast is None or torch.get_autocast_dtype(device_type) == autocast)
     )
+
+
+def _without_exceptions(check: Callable[..., bool]) -> Callable[..., bool]:
+    """For a tensor without sizes or strides the guard throws a C++ exception, which would abort the process."""
+    if native.extension:
+        return native.extension.without_exceptions(check)
+    return lambda *tensors: all(map(_has_strides, tensors)) and check(*tensors)
+
+
+def _has_strides(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested

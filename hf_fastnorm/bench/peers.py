@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from ..patching.configurations import recognised
 from ..patching.forwards import norm_of
 from ..patching.model import patch_model
 from ..patching.recognise import Match
@@ -53,8 +54,7 @@ def sharing_weights(model: nn.Module) -> nn.Module:
 def model_contenders(model: nn.Module, device: torch.device) -> dict[str, nn.Module]:
     """The model with each contender's norms. All share its weights."""
     patched = patch_model(sharing_weights(model))
-    patches = {name: norm_of(module) for name, module in patched.named_modules()}
-    found = {name: patch.configuration.match for name, patch in patches.items() if patch and patch.configuration}
+    found = {name: recognised(module)[1] for name, module in patched.named_modules() if norm_of(module)}
 
     def with_norms(make: Callable[[Match, Tensor, Tensor | None], nn.Module]) -> nn.Module:
         other = sharing_weights(model)

@@ -17,27 +17,28 @@ from .recognise import Unrecognised, input_parameters, own_tensors
 STATISTIC = re.compile("norm|rms|mean|sqrt|var|std", re.IGNORECASE)
 
 
-def require_candidate(module: nn.Module, original: type[nn.Module]) -> None:
+def require_candidate(module: nn.Module) -> None:
     """Raises `Unrecognised`."""
+    cls = type(module)
     if isinstance(module, torch.jit.ScriptModule):
         raise Unrecognised("it is TorchScript")
     if module._modules:
         raise Unrecognised("it has modules inside it")
     torchs_own = isinstance(module, nn.LayerNorm | nn.RMSNorm)
-    if not torchs_own and getattr(original.forward, "__module__", "").startswith("torch."):
+    if not torchs_own and getattr(cls.forward, "__module__", "").startswith("torch."):
         raise Unrecognised("it does not normalise along the last dimension")
     tensors = own_tensors(module).values()
     if any(map(nn.parameter.is_lazy, tensors)):
         raise Unrecognised("its parameters are not initialised yet")
     if any(tensor.ndim > 2 for tensor in tensors) or (torchs_own and len(vars(module)["normalized_shape"]) > 1):
         raise Unrecognised("it normalises over several dimensions")
-    required = [each for each in input_parameters(original.forward) if each.default is each.empty]
+    required = [each for each in input_parameters(cls.forward) if each.default is each.empty]
     if len(required) > 2 or isinstance(module, nn.Linear | nn.Embedding):
         raise Unrecognised("it takes other inputs than a norm does")
 
-    classes = [cls for cls in original.__mro__ if cls not in (nn.Module, object)]
+    classes = [base for base in cls.__mro__ if base not in (nn.Module, object)]
     members = [value for owner in (*classes, module) for name, value in vars(owner).items() if name != "__init__"]
-    if not any(map(STATISTIC.search, (original.__name__, *_names_used(members, set())))):
+    if not any(map(STATISTIC.search, (cls.__name__, *_names_used(members, set())))):
         raise Unrecognised("it takes no statistics")
 
 

@@ -7,10 +7,11 @@ from functools import lru_cache, partial, update_wrapper
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 from torch.nn.modules import module as torch_module
 
-from .norm import ADDED, ADDED_KEEPING_SUM, NOT_FUSED, PLAIN, Configuration, NormPatch, Options
+from .configurations import Configuration
+from .norm import ADDED, ADDED_KEEPING_SUM, NOT_FUSED, PLAIN, NormPatch, Options
 from .patch import STATE, WHOLE_FORWARD, Patch, patch_of
 from .rewrite import Rewritten
 from .shortcut import take_shortcut
@@ -27,7 +28,7 @@ _CALL, _CALL_IMPL = nn.Module._wrapped_call_impl, nn.Module._call_impl
 
 
 def norm_patch(cls: type[nn.Module], options: Options, configuration: Configuration | None = None) -> Patch:
-    regions = {WHOLE_FORWARD: NormPatch(cls, options, configuration)}
+    regions = {WHOLE_FORWARD: NormPatch(options, configuration)}
     return Patch(_norm_forward(cls.forward), regions, options._asdict(), partial(norm_patch, cls, options))
 
 
@@ -74,6 +75,8 @@ def _block_forward(source: Callable[..., Any], norms: frozenset[str]) -> Callabl
         if not is_compiling() and patch.active:
             # The class's `forward` may have been replaced, or the class itself, as FSDP2 does.
             function = (rewritten if function is source else _rewritten(function, norms)).current()
+        elif is_exporting():
+            _restore_path(module)
         return function(module, *args, **kwargs)
 
     return _standing_for(source, forward)
@@ -95,6 +98,18 @@ def _called_on_module(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     """For those who take `module.forward.__func__` and bind it again, as accelerate's mixed precision does."""
     patch = patch_of(module)
     return patch.function(patch, *args, **kwargs) if patch else type(module).forward(module, *args, **kwargs)
+
+
+def _restore_path(module: nn.Module) -> None:
+    """Dynamo names a module after the way it last reached it. A strict export would record the one through us."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_name_by_first_path)
+
+
+def _name_by_first_path(context: Any) -> None:
+    variable = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    variable.set_nn_module_stack_source(variable.source)
 
 
 def add_norm(a: Any, b: Any, module: Any, keeps_sum: bool) -> Any:

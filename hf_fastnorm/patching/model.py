@@ -14,8 +14,9 @@ from ..backends import selection
 from . import hub
 from .attach import KEEPS_HUB_KERNEL, SKIPPED, has_foreign_forward, put_on, take_off
 from .candidates import require_candidate
+from .configurations import recognised
 from .forwards import block_patch, has_add_to_fuse, norm_patch
-from .norm import Options, configuration_of
+from .norm import Options
 from .patch import WHOLE_FORWARD, Patch
 from .recognise import Unrecognised, own_tensors
 
@@ -107,8 +108,8 @@ def _norm_patches(
         original = type(module)
         named_norm = bool(NORM_NAME.search(original.__name__))
         try:
-            require_candidate(module, original)
-            configuration = configuration_of(module, original)
+            require_candidate(module)
+            configuration, _ = recognised(module)
         except Unrecognised as failure:
             only_holds_norms = module._modules and not own_tensors(module)
             if failure.normalises or (named_norm and not only_holds_norms):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,21 +11,27 @@ import torch
 from torch import Tensor, nn
 
 from ..autograd import choose_route, needs_gradients
-from ..backends.errors import Declined, NotNow
+from ..backends.errors import Declined
 from ..backends.plan import Task
-from ..backends.routing import FALLBACK, Route, Router, autocast_dtype
+from ..backends.routing import FALLBACK, Route, Router, autocast_dtype, interception
 from ..recipe import FLOAT_DTYPES
+from ..runtime import checkpoints
+from .configurations import Configuration, configuration_for, shared_with
 from .recognise import (
     Match,
     Probe,
+    Unrecognised,
     input_parameters,
     matches,
     own_tensors,
     probe_shape,
-    recognise,
     require_same_at_full_size,
 )
 from .shortcut import Shortcuts, with_route
+
+MOST_GUARDS = 4  # that a patch keeps
+# A trace takes as long as some hundred calls. A norm may start with a few that find a new guard, and earns more.
+FIRST_TRACES, CALLS_FOR_A_TRACE = 8, 1000
 
 NOT_FUSED = "add not fused: "
 
@@ -40,56 +46,49 @@ class Form(NamedTuple):
 
     inputs: tuple[str, ...]
     results: tuple[str, ...]
+    argument_count: int = 1  # how many of the inputs `forward` takes
+    instead: str = FALLBACK  # in the report, goes before the reason why no kernel ran
 
 
 PLAIN, GATED, ADDED, ADDED_KEEPING_SUM = range(4)
 FORMS = (
     Form(("x",), ("output",)),
-    Form(("x", "gate"), ("output",)),
-    Form(("x", "residual"), ("output",)),
-    Form(("x", "residual"), ("output", "sum")),
+    Form(("x", "gate"), ("output",), argument_count=2),
+    # After a fused call is declined, the add runs by itself and the norm is called as usual.
+    Form(("x", "residual"), ("output",), instead=NOT_FUSED),
+    Form(("x", "residual"), ("output", "sum"), instead=NOT_FUSED),
 )
 
 
-class Configuration:
-    """What all modules of one class, with the same settings, have in common."""
+class _Served(NamedTuple):
+    """A configuration, as one patch uses it."""
 
-    def __init__(self, match: Match) -> None:
-        self.match = match
-        self.confirmed: dict[Hashable, Match | str] = {}
-        self.routes: defaultdict[tuple[Options, int], dict[Hashable, Route]] = defaultdict(dict)
-        self.shortcuts: defaultdict[Options, list[Shortcuts]] = defaultdict(lambda: [()] * len(FORMS))
+    configuration: Configuration
+    routers: list[Router]  # for each form, as are the shortcuts
+    shortcuts: list[Shortcuts | None]
 
 
-_configurations: defaultdict[tuple[Any, ...], list[Configuration]] = defaultdict(list)
-
-
-def configuration_of(module: nn.Module, original: type[nn.Module]) -> Configuration:
-    """Raises `Unrecognised`."""
-    shapes = tuple((name, tensor.shape) for name, tensor in own_tensors(module).items())
-    known = _configurations[original, shapes]
-    for configuration in known:
-        if configuration.match.settings.hold_for(module, original):
-            return configuration
-    known.append(Configuration(recognise(module, original)))
-    return known[-1]
+class _Untraced(Exception):
+    """The guard holds, but no trace of this kind of call gave it: in this one the code may read other things."""
 
 
 class NormPatch:
     """The state of one patched norm. It holds no reference to the module, whose copies may share it."""
 
-    def __init__(self, original: type[nn.Module], options: Options, configuration: Configuration | None = None) -> None:
-        self.original, self.options, self.configuration = original, options, configuration
+    def __init__(self, options: Options, configuration: Configuration | None = None) -> None:
+        self.options = options
         self.calls: Counter[str] = Counter()
-        self.routers = self._fresh_routers()
-        self.shortcuts: list[Shortcuts] = configuration.shortcuts[options] if configuration else [()] * len(FORMS)
-        self._input_parameters = input_parameters(original.forward)
+        self.shortcuts: list[Shortcuts | None] = [None] * len(FORMS)
+        self._recent: tuple[_Served, ...] = ()  # the newest first
+        self._traces = 0
+        if configuration is not None:
+            self._prefer(self._serving(configuration))
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
         """A call of `forward`, with whatever arguments."""
         if len(args) == 1 and not kwargs:
             return self.run(module, PLAIN, args)
-        declared = self._input_parameters
+        declared = input_parameters(type(module).forward)
         given = [
             *args,
             *(kwargs[each.name] for each in declared[len(args) : len(args) + len(kwargs)] if each.name in kwargs),
@@ -102,92 +101,144 @@ class NormPatch:
         self.calls[FALLBACK + "it was called with further arguments"] += 1
         return None
 
-    def run(self, module: nn.Module, form: int, tensors: tuple[Any, ...]) -> list[Tensor] | None:
+    def run(self, module: nn.Module, form: int, inputs: tuple[Any, ...]) -> list[Tensor] | None:
         """The results, or None if the original code must run."""
-        configuration = self.configuration
-        if configuration is None or not configuration.match.settings.hold_for(module, self.original):
-            configuration = self._reconfigure(module)
-            if configuration is None:
-                return None
-        held = module._parameters
-        for name in configuration.match.parameters:
-            tensors += (held[name] if name in held else getattr(module, name, None),)
-        router = self.routers[form]
+        if (hooks := checkpoints.saving_hooks()) is None:
+            return self._run(module, form, inputs)
+        skip = partial(self._fall_back, form, checkpoints.NOT_IN_FORWARD)
+        return checkpoints.as_in_forward(hooks, partial(self._run, module, form, inputs), skip)
+
+    def _run(self, module: nn.Module, form: int, inputs: tuple[Any, ...]) -> list[Tensor] | None:
+        for served in self._recent:
+            try:
+                if (parameters := _parameters(served.configuration, module, form, inputs)) is not None:
+                    return self._route(served, module, form, inputs + parameters)
+            except _Untraced:
+                pass
+        try:
+            configuration, parameters = self._find_or_trace(module, form, inputs)
+        except Declined as reason:
+            self._fall_back(form, str(reason))
+            return None
+        return self._route(self._serving(configuration), module, form, inputs + parameters)
+
+    def _fall_back(self, form: int, reason: str) -> None:
+        self.calls[FORMS[form].instead + reason] += 1
+
+    def _route(self, served: _Served, module: nn.Module, form: int, tensors: tuple[Any, ...]) -> list[Tensor] | None:
+        configuration, routers, shortcuts = served
+        router = routers[form]
         results = router.repeat(tensors) or router.run(
             tensors, configuration.routes[self.options, form], partial(self._choose, module, configuration, form)
         )
-        shortcuts, input_count = configuration.shortcuts[self.options], len(FORMS[form].inputs)
-        shortcuts[form] = with_route(shortcuts[form], router.last, configuration.match, self.original, input_count)
+        shortcuts[form] = with_route(shortcuts[form], router.last, configuration.guard, len(FORMS[form].inputs))
+        if shortcuts is not self.shortcuts:
+            self._prefer(served)
         return results
 
-    def _fresh_routers(self) -> list[Router]:
-        # After a fused call is declined, the add runs by itself and the norm is called as usual.
-        return [Router(self.calls, NOT_FUSED if "residual" in form.inputs else FALLBACK) for form in FORMS]
+    def _serving(self, configuration: Configuration) -> _Served:
+        shortcuts = configuration.shortcuts.setdefault(self.options, [None] * len(FORMS))
+        return _Served(configuration, [Router(self.calls, form.instead) for form in FORMS], shortcuts)
 
-    def _reconfigure(self, module: nn.Module) -> Configuration | None:
+    def _prefer(self, served: _Served) -> None:
+        others = [each for each in self._recent if each.configuration is not served.configuration]
+        self._recent, self.shortcuts = (served, *others)[:MOST_GUARDS], served.shortcuts
+
+    def _find_or_trace(
+        self, module: nn.Module, form: int, inputs: tuple[Any, ...]
+    ) -> tuple[Configuration, tuple[Tensor, ...]]:
+        """A configuration that knows this kind of call, and the module's parameters. Raises `Declined`."""
+        if reason := interception(inputs):
+            raise Declined(reason)
+        _require_rows(form, inputs)
+        for configuration in tuple(shared_with(module)):
+            parameters = _parameters(configuration, module, form, inputs)
+            if parameters is not None and (reason := interception(inputs + parameters)):
+                raise Declined(reason)
+            if parameters is not None and _kind(form, inputs + parameters) in configuration.confirmed:
+                return configuration, parameters
+
+        if self._traces >= FIRST_TRACES + self.calls.total() // CALLS_FOR_A_TRACE:
+            raise Declined("what its code reads changes too often")
+        probe = _probe(form, (*inputs, *own_tensors(module).values()))
+        configuration, found = self._trace(module, probe)
+        parameters = _parameters(configuration, module, form, inputs)
+        if parameters is not None and _probe(form, inputs + parameters) != probe:  # it reads other tensors than its own
+            configuration, found = self._trace(module, _probe(form, inputs + parameters))
+            parameters = _parameters(configuration, module, form, inputs)
+        self._traces += parameters is None or all(each.configuration is not configuration for each in self._recent)
+        if parameters is None:
+            raise Declined("its code asks about something that is otherwise in a trace, such as inference mode")
+        if reason := interception(inputs + parameters):
+            raise Declined(reason)
+        configuration.confirmed[_kind(form, inputs + parameters)] = found
+        return configuration, parameters
+
+    def _trace(self, module: nn.Module, probe: Probe) -> tuple[Configuration, Match | str]:
+        """Traces the module as it is really called: its code may branch on the device, dtypes or autocast."""
+        general = next((each.configuration.match for each in self._recent if each.configuration.match), None)
         try:
-            configuration = configuration_of(module, self.original)
-        except Declined as reason:
-            self.calls[FALLBACK + str(reason)] += 1
-            return None
-        self.routers, self.configuration = self._fresh_routers(), configuration
-        self.shortcuts = configuration.shortcuts[self.options]
-        return configuration
+            for match in matches(module, probe, general.recipe if general else None):
+                if match.exact_gradients or not match.recipe.has_backward:
+                    return configuration_for(module, match.guard), match
+        except Unrecognised as failure:
+            assert failure.guard is not None
+            return configuration_for(module, failure.guard), str(failure)
+        reason = "gradients are needed, and autograd rounds this module's in a way that no backward kernel does"
+        return configuration_for(module, match.guard), reason
 
     def _choose(self, module: nn.Module, configuration: Configuration, form: int, tensors: Sequence[Tensor]) -> Route:
-        names = (*FORMS[form].inputs, *("weight", "bias")[: len(configuration.match.parameters)])
-        operands = dict(zip(names, tensors, strict=True))
-        if "residual" in operands and operands["x"].shape != operands["residual"].shape:
-            raise Declined("its operands broadcast")
-        match, (numerics, backend) = self._confirm(module, configuration, operands), self.options
-        task = Task(match.recipe, match.eps, names, FORMS[form].results, backend=backend, exact=numerics == "exact")
-        route = choose_route(task, tensors, partial(self._stock, module))
-        if "residual" in operands:
-            route.label += " with add"
-        return route
-
-    def _confirm(self, module: nn.Module, configuration: Configuration, operands: Mapping[str, Tensor]) -> Match:
-        """Traces the module again as it is really called: its code may branch on the device, dtypes or autocast."""
-        x, weight = operands["x"], operands.get("weight")
-        for tensor in operands.values():
-            if tensor.dtype not in FLOAT_DTYPES:
-                raise Declined(f"there are no kernels for {tensor.dtype}, only float32, float16 and bfloat16")
-        if x.ndim == 0 or x.numel() == 0:
-            raise Declined("the input has no rows")
-        dtype = torch.promote_types(x.dtype, operands.get("residual", x).dtype)
-        shape = probe_shape(x.ndim, x.shape[-max(1, 0 if weight is None else weight.ndim) :])
-        gate = (operands["gate"].dtype,) if "gate" in operands else ()
-        probe = Probe(x.device, shape, (dtype, *gate), gradients=needs_gradients(list(operands.values())))
-
-        parameters = tuple(
-            (operands[name].shape, operands[name].dtype) for name in ("weight", "bias") if name in operands
-        )
-        key = (probe, parameters, autocast_dtype(x.device.type))
-        if key not in configuration.confirmed:
-            try:
-                configuration.confirmed[key] = self._match(module, configuration.match, probe)
-            except NotNow:
-                raise
-            except Declined as reason:
-                configuration.confirmed[key] = str(reason)
-        match = configuration.confirmed[key]
+        _require_rows(form, tensors)
+        match = configuration.confirmed.get(_kind(form, tensors))
+        if match is None:
+            raise _Untraced
         if isinstance(match, str):
             raise Declined(match)
         if match.reads_sizes:
-            require_same_at_full_size(module, self.original, probe, x.shape)
-        return match
+            require_same_at_full_size(module, match, _probe(form, tensors), tensors[0].shape)
 
-    def _match(self, module: nn.Module, general: Match, probe: Probe) -> Match:
-        for match in matches(module, self.original, probe, general.recipe):
-            if match.parameters != general.parameters or not match.settings.paths <= general.settings.paths:
-                raise Declined("in this kind of call it reads other attributes")
-            if match.exact_gradients or not match.recipe.has_backward:
-                return match
-        raise Declined("gradients are needed, and autograd rounds this module's in a way that no backward kernel does")
+        inputs, results = FORMS[form][:2]
+        names, (numerics, backend) = (*inputs, *("weight", "bias")[: len(match.parameters)]), self.options
+        task = Task(match.recipe, match.eps, names, results, backend=backend, exact=numerics == "exact")
+        route = choose_route(task, tensors, partial(_stock, module), match.saved)
+        if "residual" in inputs:
+            route.label += " with add"
+        return route
 
-    def _stock(
-        self, module: nn.Module, x: Tensor, residual: Tensor | None = None, **others: Tensor
-    ) -> dict[str, Tensor]:
-        total = x if residual is None else x + residual
-        gate = (others["gate"],) if "gate" in others else ()
-        return {"sum": total, "output": self.original.forward(module, total, *gate)}
+
+def _parameters(
+    configuration: Configuration, module: nn.Module, form: int, inputs: tuple[Any, ...]
+) -> tuple[Tensor, ...] | None:
+    return configuration.guard.operands(type(module).forward, (module, *inputs[: FORMS[form].argument_count]), {})
+
+
+def _require_rows(form: int, tensors: Sequence[Tensor]) -> None:
+    x = tensors[0]
+    if "residual" in FORMS[form].inputs and x.shape != tensors[1].shape:
+        raise Declined("its operands broadcast")
+    for tensor in tensors:
+        if tensor.dtype not in FLOAT_DTYPES:
+            raise Declined(f"there are no kernels for {tensor.dtype}, only float32, float16 and bfloat16")
+    if x.ndim == 0 or x.numel() == 0:
+        raise Declined("the input has no rows")
+
+
+def _probe(form: int, tensors: Sequence[Tensor]) -> Probe:
+    names, x = FORMS[form].inputs, tensors[0]
+    row_ndim = max([1, *(parameter.ndim for parameter in tensors[len(names) :])])
+    dtypes = tuple(tensor.dtype for tensor in tensors[: len(names)])
+    if "residual" in names:
+        dtypes = (torch.promote_types(*dtypes),)
+    return Probe(x.device, probe_shape(x.ndim, x.shape[-row_ndim:]), dtypes, gradients=needs_gradients(tensors))
+
+
+def _kind(form: int, tensors: Sequence[Tensor]) -> Hashable:
+    """All that code may branch on without its guard knowing."""
+    parameters = tuple((type(each), each.shape, each.dtype) for each in tensors[len(FORMS[form].inputs) :])
+    return _probe(form, tensors), parameters, autocast_dtype(tensors[0].device.type)
+
+
+def _stock(module: nn.Module, x: Tensor, residual: Tensor | None = None, **others: Tensor) -> dict[str, Tensor]:
+    total = x if residual is None else x + residual
+    gate = (others["gate"],) if "gate" in others else ()
+    return {"sum": total, "output": type(module).forward(module, total, *gate)}

@@ -15,9 +15,10 @@ from ..backends import selection
 from ..backends.errors import Declined
 from . import hub
 from .attach import SKIPPED
+from .configurations import recognised
 from .forwards import norm_of
 from .model import require_module
-from .norm import NormPatch, configuration_of
+from .norm import NormPatch
 from .patch import Patch, patch_of
 from .recognise import own_tensors
 
@@ -100,7 +101,7 @@ def _fuses(block: nn.Module, patch: Patch) -> bool:
 
 def _describe(module: nn.Module, patch: NormPatch) -> str:
     try:
-        match = configuration_of(module, patch.original).match
+        _, match = recognised(module)
     except Declined as reason:
         return f"changed since it was patched: {reason}"
     notes = [str(match.recipe) if match.parameters else f"{match.recipe} without a weight"]

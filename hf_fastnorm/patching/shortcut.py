@@ -7,58 +7,48 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..backends import native
 from ..backends.routing import MODE_PROBES, Route
-from .recognise import Match
+from ..runtime.guard import Guard
 
 MOST_SHORTCUTS = 4  # the Q and K norms of a prompt and of a decoding step
 
 
 class Shortcut(NamedTuple):
-    """csrc/cpu/shortcut.cpp reads the fields by position."""
+    """csrc/host/shortcut.cpp reads the fields by position, and those of `Shortcuts` too."""
 
-    probes: tuple[Callable[[], Any], ...]
-    answers: tuple[Any, ...]  # what the probes must give
-    read: Callable[[nn.Module], Any]
-    values: Any  # what `read` must give
-    input_count: int
-    parameters: tuple[str, ...]
+    modes: tuple[int, ...]  # what the mode probes must give
     matches: Callable[..., bool]
     run: Callable[[Sequence[Tensor]], list[Tensor] | None]
     label: str
 
 
-# The newest first. Like modules share them, so when the shapes change only the first layer takes the long way.
-Shortcuts = tuple[Shortcut, ...]
+class Shortcuts(NamedTuple):
+    """Like modules share them, so when the shapes change only the first layer takes the long way."""
+
+    parameters: Callable[..., Any]  # a guard's `operands`
+    argument_count: int  # how many of the inputs `forward` takes: a residual is not among them
+    input_count: int
+    mode_probes: tuple[Callable[[], int], ...]
+    recent: tuple[Shortcut, ...]  # the newest first
 
 
-def with_route(known: Shortcuts, route: Route, match: Match, original: type[nn.Module], input_count: int) -> Shortcuts:
+def with_route(known: Shortcuts | None, route: Route, guard: Guard, input_count: int) -> Shortcuts | None:
     """`known`, and a shortcut for this route if it can have one."""
-    settings = match.settings
-    if route.run is None or route.modes is None or route.attach is not None or settings.absent:
+    recent = known.recent if known else ()
+    if route.run is None or route.modes is None or route.attach is not None:
         return known
-    if any(shortcut.run is route.run for shortcut in known):
+    if any(shortcut.run is route.run for shortcut in recent):
         return known
-    shortcut = Shortcut(
-        (*MODE_PROBES, partial(getattr, original, "forward")),
-        (*route.modes, settings.forward),
-        settings.read,
-        settings.values,
-        input_count,
-        tuple(match.parameters),
-        route.matches,
-        route.run,
-        route.label,
-    )
-    return (shortcut, *known)[:MOST_SHORTCUTS]
+    recent = (Shortcut(route.modes, route.matches, route.run, route.label), *recent)[:MOST_SHORTCUTS]
+    return Shortcuts(guard.operands, guard.argument_count - 1, input_count, MODE_PROBES, recent)
 
 
 # Gives the results and counts the call, or gives None, having run nothing.
-take_shortcut: Callable[[Shortcuts, nn.Module, tuple[Any, ...], Counter[str]], list[Tensor] | None] = (
+take_shortcut: Callable[[Shortcuts | None, nn.Module, tuple[Any, ...], Counter[str]], list[Tensor] | None] = (
     native.extension.take_shortcut if native.extension else lambda *arguments: None
 )

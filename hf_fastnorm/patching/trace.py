@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ..backends.errors import Declined
 from ..recipe import HALF_DTYPES
+from ..runtime.modes import ThreadLocalDispatchMode
 
 Expression = Hashable
 
-RESHAPES = {"view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach", "clone"}
+RESHAPES = {"view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze"}
+COPIES = {"alias", "detach", "clone"}
 ROW_REDUCTIONS = {"mean", "sum"}
 OPERATORS = {"native_layer_norm": 4, "_fused_rms_norm": 3}  # and where their epsilon stands
 
 
-class Untraceable(Exception):
+class Untraceable(Declined):
     """The function does something that no norm kernel can stand in for."""
 
 
@@ -34,24 +35,26 @@ class Trace(NamedTuple):
     eps: float | None
     row_width: int | None  # of the last reduction along rows
     operations: frozenset[str]
-    reads_sizes: bool  # so it might do something else for another shape
+    reshapes: bool  # which may come out otherwise for other sizes
+    saved: frozenset[str] = frozenset()  # the leaves whose own memory the gradients are computed from
 
 
 def trace(function: Callable[[], Any], leaves: Mapping[str, Tensor], gradients: bool = False) -> Trace:
     """`leaves` names the tensors that `function` starts from. It may add to them while it runs."""
     tracer = _Tracer(leaves)
-    watcher = _SizeWatcher(tracer)
-    with torch.set_grad_enabled(gradients), torch._C._EnableTorchFunction(), watcher, tracer:
+    with torch.set_grad_enabled(gradients), tracer:
         output = function()
     if not isinstance(output, Tensor):
         raise Untraceable(f"it returns a {type(output).__name__}, not one tensor")
+    if "squeeze" in tracer.reshapes:
+        raise Untraceable("it returns a squeezed view, whose shape depends on which sizes are 1")
     forward = Trace(
         (tracer.expression(output), output.dtype, output.shape),
         None,
         tracer.eps,
         tracer.row_width,
         frozenset(tracer.operations),
-        watcher.saw_a_read,
+        bool(tracer.reshapes),
     )
     if not gradients or not output.requires_grad:
         return forward
@@ -61,6 +64,7 @@ def trace(function: Callable[[], Any], leaves: Mapping[str, Tensor], gradients: 
     for name, seed in seeds.items():
         tracer.remember(seed, name)
     names = sorted(leaves)
+    tracer.storages_read.clear()
     with tracer, torch.autocast(output.device.type, enabled=False):
         found = torch.autograd.grad(
             [output, leaves["x"]], [leaves[name] for name in names], list(seeds.values()), allow_unused=True
@@ -68,43 +72,24 @@ def trace(function: Callable[[], Any], leaves: Mapping[str, Tensor], gradients: 
     return forward._replace(
         gradients=frozenset(
             (name, tracer.expression(grad)) for name, grad in zip(names, found, strict=True) if grad is not None
-        )
+        ),
+        saved=frozenset(name for name in names if _memory(leaves[name])[0] in tracer.storages_read),
     )
 
 
-class _SizeWatcher(TorchFunctionMode):
-    READS = (Tensor.shape.__get__, Tensor.size, Tensor.numel, torch.numel, Tensor.__len__)  # type: ignore[attr-defined]
-
-    def __init__(self, tracer: _Tracer) -> None:
-        super().__init__()
-        self.saw_a_read, self._tracer = False, tracer
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        self.saw_a_read |= func in self.READS and self._tracer.is_activation(args[0])
-        with torch._C.DisableTorchFunction():
-            return func(*args, **(kwargs or {}))
-
-
-class _Tracer(TorchDispatchMode):
+class _Tracer(ThreadLocalDispatchMode):
     def __init__(self, leaves: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.eps: float | None = None
         self.row_width: int | None = None
         self.operations: set[str] = set()
+        self.reshapes: set[str] = set()
+        self.storages_read: set[int] = set()
         self._leaves = leaves
         self._known: dict[int, tuple[Tensor, Expression]] = {}  # holds the tensors, so that their ids stay theirs
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first trace would import torch._dynamo, which takes a second
-
     def remember(self, tensor: Tensor, expression: Expression) -> None:
         self._known[id(tensor)] = tensor, expression
-
-    def is_activation(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._known or any(tensor is self._leaves.get(name) for name in ("x", "gate"))
 
     def expression(self, value: Any) -> Expression:
         if isinstance(value, list | tuple):
@@ -137,6 +122,7 @@ class _Tracer(TorchDispatchMode):
             self._require_private(args[0] if name.endswith("_") else None)
             name = name.removesuffix("_")
         result = func(*args, **kwargs)
+        self.storages_read.update(_memory(value)[0] for value in args if isinstance(value, Tensor))
 
         results = tree_leaves(result)
         if any(isinstance(value, bool | int | float) for value in results):
@@ -158,7 +144,8 @@ class _Tracer(TorchDispatchMode):
         first = args[0] if args else None
         if not isinstance(first, Tensor) or not isinstance(result, Tensor):
             return name, object()
-        if name in RESHAPES and first.dtype == result.dtype and first.is_contiguous():
+        if name in RESHAPES | COPIES and first.dtype == result.dtype and first.is_contiguous():
+            self.reshapes |= {name} & RESHAPES
             return self.expression(first)
         if name == "_to_copy" and first.device == result.device:
             exact = first.dtype == result.dtype or (first.dtype in HALF_DTYPES and result.dtype == torch.float32)

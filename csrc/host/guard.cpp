@@ -1,0 +1,185 @@
+#include "guard.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+namespace {
+
+// `Read` and `Check` in runtime/guard.py.
+enum Action : int {
+  kConstant,
+  kAttribute,
+  kItem,
+  kNamespace,
+  kApply,
+  kAsk,
+  kIs,
+  kSame,
+  kTypeIs,
+  kIsInstance,
+  kIsSlot,
+  kIsNotSlot,
+};
+
+struct Step {
+  Action action;
+  int slot;
+  PyObject* key;
+};
+
+// It borrows its objects from a tuple that is kept beside it, where the cycle collector can see them.
+struct Guard {
+  std::vector<Step> steps;
+  std::vector<int> operand_slots;
+  Py_ssize_t argument_count, slot_count;
+  PyObject *keywords, *missing;
+};
+
+// The values of one evaluation.
+class Slots {
+ public:
+  explicit Slots(Py_ssize_t capacity) : many_(capacity > kFew ? capacity : 0) {}
+  Slots(const Slots&) = delete;
+  ~Slots() {
+    while (count_) Py_DECREF(values_[--count_]);
+  }
+
+  void add(PyObject* owned) { values_[count_++] = owned; }
+  PyObject* operator[](Py_ssize_t slot) const { return values_[slot]; }
+
+ private:
+  static constexpr Py_ssize_t kFew = 256;  // up to this many need no allocation
+  PyObject* few_[kFew];
+  std::vector<PyObject*> many_;
+  PyObject** values_ = many_.empty() ? few_ : many_.data();
+  Py_ssize_t count_ = 0;
+};
+
+bool same(PyObject* a, PyObject* b) {
+  if (a == b || Py_TYPE(a) != Py_TYPE(b)) return a == b;
+  if (PyFloat_CheckExact(a)) {
+    const double x = PyFloat_AsDouble(a), y = PyFloat_AsDouble(b);
+    return std::memcmp(&x, &y, sizeof x) == 0;
+  }
+  if (!PyTuple_Check(a)) return PyObject_RichCompareBool(a, b, Py_EQ) == 1;
+  const Py_ssize_t size = PyTuple_Size(a);
+  if (size != PyTuple_Size(b)) return false;
+  for (Py_ssize_t index = 0; index < size; ++index) {
+    if (!same(PyTuple_GetItem(a, index), PyTuple_GetItem(b, index))) return false;
+  }
+  return true;
+}
+
+// These two give a new reference, or null with an error set.
+PyObject* attribute(PyObject* owner, PyObject* name, PyObject* missing) {
+  PyObject* found = PyObject_GetAttr(owner, name);
+  if (found || !PyErr_ExceptionMatches(PyExc_AttributeError)) return found;
+  PyErr_Clear();
+  return Py_NewRef(missing);
+}
+
+PyObject* item(PyObject* container, PyObject* key, PyObject* missing) {
+  if (!PyDict_CheckExact(container) && !PyDict_Check(container)) return PyObject_GetItem(container, key);
+  PyObject* found = PyDict_GetItem(container, key);
+  return Py_NewRef(found ? found : missing);
+}
+
+// False, perhaps with an error set, if a read or a check fails.
+bool run(const Step& step, Slots& slots, PyObject* missing) {
+  PyObject *value = slots[step.slot], *key = step.key, *read = nullptr;
+  // clang-format off
+  switch (step.action) {
+    case kConstant:   read = Py_NewRef(key); break;
+    case kAttribute:  read = attribute(value, key, missing); break;
+    case kItem:       read = item(value, key, missing); break;
+    case kNamespace:  read = PyObject_GenericGetDict(value, nullptr); break;
+    case kApply:      read = PyObject_CallFunctionObjArgs(key, value, nullptr); break;
+    case kAsk:        read = PyObject_CallNoArgs(key); break;
+    case kIs:         return value == key;
+    case kSame:       return same(value, key);
+    case kTypeIs:     return Py_TYPE(value) == reinterpret_cast<PyTypeObject*>(key);
+    case kIsInstance: return PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(key));
+    case kIsSlot:     return value == slots[PyLong_AsSsize_t(key)];
+    case kIsNotSlot:  return value != slots[PyLong_AsSsize_t(key)];
+  }
+  // clang-format on
+  if (read) slots.add(read);
+  return read;
+}
+
+// `slots` holds the function and its arguments.
+PyObject* evaluate(const Guard& guard, Slots& slots) {
+  for (const Step& step : guard.steps) {
+    if (!run(step, slots, guard.missing)) return none_unless_interrupted();
+  }
+  PyObject* operands = PyTuple_New(guard.operand_slots.size());
+  for (std::size_t index = 0; operands && index < guard.operand_slots.size(); ++index) {
+    PyTuple_SetItem(operands, index, Py_NewRef(slots[guard.operand_slots[index]]));
+  }
+  return operands;
+}
+
+Guard* guard_in_capsule(PyObject* capsule) { return static_cast<Guard*>(PyCapsule_GetPointer(capsule, nullptr)); }
+const Guard& guard_in(PyObject* pair) { return *guard_in_capsule(PyTuple_GetItem(pair, 0)); }
+
+PyObject* operands(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  if (count != 3 || !PyTuple_Check(arguments[1]) || !PyDict_Check(arguments[2])) {
+    return PyErr_Format(PyExc_TypeError, "expected a function, a tuple and a dict");
+  }
+  const Guard& guard = guard_in(self);
+  PyObject *args = arguments[1], *kwargs = arguments[2], *name, *value;
+  if (PyTuple_Size(args) != guard.argument_count || PyDict_Size(kwargs) != PyTuple_Size(guard.keywords)) Py_RETURN_NONE;
+
+  Slots slots(guard.slot_count);
+  slots.add(Py_NewRef(arguments[0]));
+  for (Py_ssize_t index = 0; index < guard.argument_count; ++index) slots.add(Py_NewRef(PyTuple_GetItem(args, index)));
+  for (Py_ssize_t position = 0, index = 0; PyDict_Next(kwargs, &position, &name, &value); ++index) {
+    if (!same(name, PyTuple_GetItem(guard.keywords, index))) return none_unless_interrupted();
+    slots.add(Py_NewRef(value));
+  }
+  return evaluate(guard, slots);
+}
+
+PyMethodDef operands_method = fast_method("operands", catching<operands>);
+
+// Fills in the steps and the operands' slots. False if one of them would reach past the slots that are filled by then.
+bool parse(Guard& guard, PyObject* steps, PyObject* operand_slots) {
+  const auto is_filled = [&](long slot) { return 0 <= slot && slot < guard.slot_count; };
+  guard.slot_count = 1 + guard.argument_count + PyTuple_Size(guard.keywords);
+  for (Py_ssize_t index = 0; index < PyTuple_Size(steps); ++index) {
+    Step& step = guard.steps.emplace_back();
+    if (!PyArg_ParseTuple(PyTuple_GetItem(steps, index), "iiO", &step.action, &step.slot, &step.key)) return false;
+    if (!is_filled(step.slot) || (step.action >= kIsSlot && !is_filled(PyLong_AsLong(step.key)))) return false;
+    guard.slot_count += step.action < kIs;
+  }
+  for (Py_ssize_t index = 0; index < PyTuple_Size(operand_slots); ++index) {
+    guard.operand_slots.push_back(PyLong_AsLong(PyTuple_GetItem(operand_slots, index)));
+  }
+  return std::all_of(guard.operand_slots.begin(), guard.operand_slots.end(), is_filled);
+}
+
+}  // namespace
+
+PyObject* compile_guard(PyObject*, PyObject* parameters) {
+  auto guard = std::make_unique<Guard>();
+  PyObject *steps, *operand_slots;
+  const bool parsed = PyArg_ParseTuple(parameters, "O!nO!O!O", &PyTuple_Type, &steps, &guard->argument_count,
+                                       &PyTuple_Type, &guard->keywords, &PyTuple_Type, &operand_slots, &guard->missing);
+  if (!parsed || !parse(*guard, steps, operand_slots)) return out_of_date();
+
+  const Owned capsule(PyCapsule_New(guard.get(), nullptr, [](PyObject* self) { delete guard_in_capsule(self); }));
+  if (!capsule) return nullptr;
+  guard.release();
+  const Owned pair(PyTuple_Pack(2, capsule.get(), parameters));
+  return pair ? PyCFunction_NewEx(&operands_method, pair.get(), nullptr) : nullptr;
+}
+
+Owned guarded_operands(PyObject* compiled, PyObject* const* given, Py_ssize_t count) {
+  if (PyCFunction_GetFunction(compiled) != operands_method.ml_meth) return Owned(out_of_date());
+  const Guard& guard = guard_in(PyCFunction_GetSelf(compiled));
+  if (count != 1 + guard.argument_count || PyTuple_Size(guard.keywords)) return Owned(Py_NewRef(Py_None));
+  Slots slots(guard.slot_count);
+  for (Py_ssize_t index = 0; index < count; ++index) slots.add(Py_NewRef(given[index]));
+  return Owned(evaluate(guard, slots));
+}

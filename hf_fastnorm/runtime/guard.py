@@ -1,0 +1,118 @@
+"""What a piece of code depends on, as data: steps that read values, starting from its arguments, and check them.
+
+Values are kept in numbered slots: first the function, its arguments and its keyword arguments, then one for each read.
+csrc/host/guard.cpp runs the same steps as `_evaluate` does, faster.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..backends import native
+
+MISSING: Any = object()  # what reading an absent attribute or item gives
+
+
+class Read(IntEnum):
+    CONSTANT = 0  # the key itself
+    ATTRIBUTE = 1
+    ITEM = 2  # of a dict, whatever its class overrides, or of a tuple
+    NAMESPACE = 3  # an object's `__dict__`
+    APPLY = 4  # key(value)
+    ASK = 5  # key(), for state such as the default dtype
+
+
+class Check(IntEnum):
+    IS = 6
+    SAME = 7  # as `same` has it
+    TYPE_IS = 8
+    IS_INSTANCE = 9
+    IS_SLOT = 10  # the key is another slot's number
+    IS_NOT_SLOT = 11
+
+
+class Step(NamedTuple):
+    action: Read | Check
+    slot: int  # of the value that it acts on
+    key: Any
+
+
+def same(a: Any, b: Any) -> bool:
+    """For immutable values. Unlike `==` it tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, float):
+        return struct.pack("d", a) == struct.pack("d", b)
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return bool(a == b)
+
+
+READS: dict[int, Callable[[Any, Any], Any]] = {
+    Read.CONSTANT: lambda value, key: key,
+    Read.ATTRIBUTE: lambda value, key: getattr(value, key, MISSING),
+    Read.ITEM: lambda value, key: dict.get(value, key, MISSING) if isinstance(value, dict) else value[key],
+    Read.NAMESPACE: lambda value, key: object.__getattribute__(value, "__dict__"),
+    Read.APPLY: lambda value, key: key(value),
+    Read.ASK: lambda value, key: key(),
+}
+_CHECKS: dict[int, Callable[[Any, Any, list[Any]], bool]] = {
+    Check.IS: lambda value, key, slots: value is key,
+    Check.SAME: lambda value, key, slots: same(value, key),
+    Check.TYPE_IS: lambda value, key, slots: type(value) is key,
+    Check.IS_INSTANCE: lambda value, key, slots: key in type(value).__mro__,
+    Check.IS_SLOT: lambda value, key, slots: value is slots[key],
+    Check.IS_NOT_SLOT: lambda value, key, slots: value is not slots[key],
+}
+
+
+class Guard:
+    """`operands(function, args, kwargs)` gives the tensors that the code would meet, or None if it might act otherwise.
+
+    A guard starts from the arguments, so it serves all like modules, and keeps neither them nor their weights alive.
+    """
+
+    def __init__(
+        self, steps: Sequence[Step], argument_count: int, keywords: Sequence[str], operand_slots: Sequence[int]
+    ) -> None:
+        self.steps, self.argument_count = tuple(steps), argument_count
+        self.keywords, self.operand_slots = tuple(keywords), tuple(operand_slots)
+        self._compiled = native.extension and native.extension.compile_guard(
+            self.steps, argument_count, self.keywords, self.operand_slots, MISSING
+        )
+
+    @property
+    def operands(self) -> Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[Tensor, ...] | None]:
+        return self._compiled or self._evaluate
+
+    def selecting(self, indices: Sequence[int]) -> Guard:
+        """The same checks, giving only these of the operands, in this order."""
+        return Guard(self.steps, self.argument_count, self.keywords, [self.operand_slots[index] for index in indices])
+
+    def checks_the_same_as(self, other: Guard) -> bool:
+        outlines = [(guard.argument_count, guard.keywords, len(guard.steps)) for guard in (self, other)]
+        return outlines[0] == outlines[1] and all(map(_same_step, self.steps, other.steps))
+
+    def _evaluate(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...] | None:
+        if len(args) != self.argument_count or tuple(kwargs) != self.keywords:
+            return None
+        slots = [function, *args, *kwargs.values()]
+        try:
+            for action, slot, key in self.steps:
+                if action in READS:
+                    slots.append(READS[action](slots[slot], key))
+                elif not _CHECKS[action](slots[slot], key, slots):
+                    return None
+        except Exception:  # the code itself will meet the error
+            return None
+        return tuple(slots[slot] for slot in self.operand_slots)
+
+
+def _same_step(a: Step, b: Step) -> bool:
+    by_identity = a.action in (Read.CONSTANT, Check.IS)
+    return a[:2] == b[:2] and (a.key is b.key if by_identity else same(a.key, b.key))
