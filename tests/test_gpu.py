@@ -1,5 +1,8 @@
 """What only a GPU has: streams, graphs, devices, and offsets past 32 bits."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from support import (
@@ -10,6 +13,7 @@ from support import (
     eager_rms_norm,
     randn,
     randomise_norms,
+    run_python,
     served_by,
     unit,
     with_patched_copy,
@@ -40,6 +44,58 @@ def test_a_side_stream(backend):
     torch.cuda.synchronize()
     assert_same(actual, stock(source))
     assert_on_kernels(patched, backend)
+
+
+@pytest.mark.parametrize("launcher", ["extension", "python", "triton"])
+def test_a_green_context(launcher):
+    """In a process of its own, so that no other test meets the context."""
+    from torch.cuda import green_contexts
+
+    if not green_contexts.SUPPORTED:
+        pytest.skip("this torch has no green contexts")
+    run_python(
+        """
+        import sys, torch
+        from torch.cuda.green_contexts import GreenContext
+        from support import assert_on_kernels, assert_same, randn, randomise_norms, with_patched_copy
+        from hf_fastnorm.backends import native
+
+        if sys.argv[1] == "python":
+            native.extension = None
+        backend = "triton" if sys.argv[1] == "triton" else "cuda"
+        torch.set_grad_enabled(False)
+
+        def check(width):
+            stock, patched = with_patched_copy(randomise_norms(torch.nn.LayerNorm(width)).cuda(), backend=backend)
+            source, x = randn(64, width, device="cuda"), torch.zeros(64, width, device="cuda")
+            patched(x)
+            torch.cuda._sleep(50_000_000)  # in another context the kernel would read x before it is filled
+            assert_same(patched(x.copy_(source)), stock(source))
+            assert_on_kernels(patched, backend)
+
+        check(256)
+        context = GreenContext.create(num_sms=16, device_id=0)
+        context.set_context()
+        check(256), check(264)  # a kernel that was loaded before, and a new one
+        context.pop_context()
+        check(264)
+        """,
+        launcher,
+    )
+
+
+def test_threads_make_a_kernels_first_call_together():
+    stock, patched = pair(288)
+    inputs, start = [randn(rows, 288, device="cuda") for rows in range(16, 24)], threading.Barrier(8)
+
+    @torch.no_grad()
+    def first_call(x):
+        start.wait()
+        return patched(x)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert_same(list(pool.map(first_call, inputs)), [stock(x) for x in inputs])
+    assert_on_kernels(patched, "cuda")
 
 
 def test_a_long_chain_of_overlapping_launches():

@@ -5,10 +5,10 @@ import itertools
 import pytest
 import torch
 
-from hf_fastnorm.backends import cuda_source, nvrtc
+from hf_fastnorm.backends import cuda, cuda_source, nvrtc
 from hf_fastnorm.backends.cuda_order import order_of
 from hf_fastnorm.backends.cuda_shapes import shape_of
-from hf_fastnorm.backends.errors import BackendFailure
+from hf_fastnorm.backends.errors import BackendFailure, Declined
 from hf_fastnorm.backends.variant import Variant
 from hf_fastnorm.recipe import FLOAT_DTYPES, MODULE_RECIPES, NAMED_RECIPES, RMS_RECIPES, Recipe
 
@@ -59,6 +59,14 @@ def test_every_variant_compiles(architecture):
         sources.append(cuda_source.source(variant, order, shape_of(variant, order, rows)))
     for source in sources:
         assert nvrtc.compile_source(source, architecture).startswith(b"\x7fELF"), source
+
+
+def test_int8_is_declined_on_a_gpu_without_its_instructions(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    variant = forward_variant(NAMED_RECIPES["int8_finding_scale"], torch.float16, 64, adds=False, aligned=True)
+    with pytest.raises(Declined, match="lacks the instructions for int8") as caught:
+        cuda.build(variant, 8, torch.device("cuda", 0))
+    assert not isinstance(caught.value, BackendFailure)  # which would warn, or raise
 
 
 def test_an_unknown_architecture_names_the_cause():

@@ -43,11 +43,20 @@ struct CpuBinding : Binding {
   }
 };
 
+// CUlaunchAttribute.
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+// Programmatic dependent launch: the kernel starts while the one before it drains, and waits inside.
+constexpr LaunchAttribute kOverlapping{6, {1}};
+
 // CUlaunchConfig.
 struct LaunchConfig {
   unsigned grid[3], block[3], shared_bytes;
   void* stream;
-  void* attributes;
+  const LaunchAttribute* attributes;
   unsigned attribute_count;
 };
 
@@ -56,9 +65,28 @@ struct CudaKernel {
   int (*launch)(const LaunchConfig*, void* function, void** parameters, void** extra);
   int (*get_context)(void**);
   int (*set_context)(void*);
-  void* context;
-  void* function;
+  int (*get_device)(int*);
+  void* primary_context;
+  void* in_primary_context;  // the kernel, as a CUfunction
+  void* in_any_context;      // as a CUkernel, which the driver must look up at each launch
+  int device;
   LaunchConfig config;
+
+  // Torch's own work goes to the current context if that is on our device, as a green context is. Ours must follow
+  // it there, since the default stream of another context would not wait for it.
+  int launch_where_torch_does(const LaunchConfig& filled, void** parameters) const {
+    void* current = nullptr;
+    get_context(&current);
+    if (current == primary_context) return launch(&filled, in_primary_context, parameters, nullptr);
+    int current_device;
+    if (current && !get_device(&current_device) && current_device == device) {
+      return launch(&filled, in_any_context, parameters, nullptr);
+    }
+    set_context(primary_context);
+    const int error = launch(&filled, in_primary_context, parameters, nullptr);
+    set_context(current);
+    return error;
+  }
 };
 
 struct CudaBinding : Binding {
@@ -69,14 +97,11 @@ struct CudaBinding : Binding {
     if (!stream) return false;
     LaunchConfig config = kernel.config;
     config.stream = PyLong_AsVoidPtr(stream.get());
+    config.attributes = &kOverlapping;  // if `attribute_count` says so
     void* parameters[] = {&filled};
-    void* current = nullptr;
 
     PyThreadState* state = PyEval_SaveThread();  // a launch blocks while the GPU's queue is full
-    kernel.get_context(&current);
-    if (current != kernel.context) kernel.set_context(kernel.context);
-    const int error = kernel.launch(&config, kernel.function, parameters, nullptr);
-    if (current != kernel.context) kernel.set_context(current);
+    const int error = kernel.launch_where_torch_does(config, parameters);
     PyEval_RestoreThread(state);
 
     if (error) PyErr_Format(PyExc_RuntimeError, "hf_fastnorm: a kernel launch failed with CUDA driver error %d", error);
@@ -97,6 +122,7 @@ PyObject* launch(PyObject* capsule, PyObject* const* tensors, Py_ssize_t count) 
     const Owned address(PyObject_CallMethodNoArgs(tensors[index], data_ptr_name));
     if (!address) return nullptr;
     char* data = static_cast<char*>(PyLong_AsVoidPtr(address.get()));
+    if (!data && PyErr_Occurred()) return nullptr;
     if (!data || reinterpret_cast<std::uintptr_t>(data) & binding.alignment_masks[index]) Py_RETURN_FALSE;
     arguments.data[static_cast<int>(binding.slots[index])] = data;
   }
@@ -109,7 +135,7 @@ PyMethodDef launch_method = fast_method("launch", launch);
 template <class Struct>
 bool unpack(PyObject* bytes, Struct& into) {
   if (PyBytes_GET_SIZE(bytes) != sizeof(Struct)) {
-    PyErr_SetString(PyExc_ValueError, "hf_fastnorm's compiled extension does not match its Python code: reinstall it");
+    out_of_date();
     return false;
   }
   std::memcpy(&into, PyBytes_AS_STRING(bytes), sizeof(Struct));

@@ -18,6 +18,7 @@ from .variant import Launch, Variant
 NAME = "cuda"
 
 MOST_BLOCKS = 2**31 - 1
+FIRST_WITH_INT8 = (7, 2)  # the compute capability that brought `cvt.pack.sat`
 
 
 def missing() -> str | None:
@@ -31,6 +32,8 @@ def serves(device: torch.device) -> bool:
 
 
 def build(variant: Variant, rows: int, device: torch.device) -> CudaKernel:
+    if variant.dtype("output") == torch.int8 and torch.cuda.get_device_capability(device) < FIRST_WITH_INT8:
+        raise Declined("this GPU lacks the instructions for int8 output, which need compute capability 7.2")
     order = order_of(variant, rows)
     shape = shape_of(variant, order, rows)
     if variant.has("partial_sums") and not shape.resident:

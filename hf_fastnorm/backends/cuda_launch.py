@@ -6,7 +6,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -35,9 +35,14 @@ def _checked(answer: tuple[Any, ...]) -> Any:
 
 
 @cache
-def _context(index: int) -> Any:
-    """The one that torch uses."""
-    return _checked(_driver().cuDevicePrimaryCtxRetain(_checked(_driver().cuDeviceGet(index))))
+def _device(index: int) -> Any:
+    return _checked(_driver().cuDeviceGet(index))
+
+
+@cache
+def _primary_context(index: int) -> Any:
+    """The one that torch uses by default."""
+    return _checked(_driver().cuDevicePrimaryCtxRetain(_device(index)))
 
 
 @contextmanager
@@ -49,7 +54,6 @@ def _current(context: Any) -> Iterator[None]:
         _driver().cuCtxPopCurrent()
 
 
-@cache
 def _overlapping() -> Any:
     """Programmatic dependent launch: the kernel starts while the one before it drains, and waits inside."""
     attribute = _driver().CUlaunchAttribute()
@@ -60,31 +64,33 @@ def _overlapping() -> Any:
 
 @cache
 def _driver_addresses() -> tuple[int, ...]:
-    names = (b"cuLaunchKernelEx", b"cuCtxGetCurrent", b"cuCtxSetCurrent")
+    names = (b"cuLaunchKernelEx", b"cuCtxGetCurrent", b"cuCtxSetCurrent", b"cuCtxGetDevice")
     return tuple(int(_checked(_driver().cuGetProcAddress(name, LAUNCH_API_VERSION, 0))) for name in names)
 
 
 class Function(NamedTuple):
-    handle: Any
+    in_primary_context: int  # a CUfunction
+    in_any_context: int  # a CUkernel
     device_index: int
     overlaps: bool
 
     @classmethod
     def load(cls, binary: bytes, name: str, device_index: int) -> Function:
-        with _current(_context(device_index)):
-            module = _checked(_driver().cuModuleLoadData(binary))
-            handle = _checked(_driver().cuModuleGetFunction(module, name.encode()))
-        return cls(handle, device_index, torch.cuda.get_device_capability(device_index) >= (9, 0))
+        with _current(_primary_context(device_index)):
+            library = _checked(_driver().cuLibraryLoadData(binary, [], [], 0, [], [], 0))
+            kernel = _checked(_driver().cuLibraryGetKernel(library, name.encode()))
+            function = _checked(_driver().cuKernelGetFunction(kernel))
+        return cls(int(function), int(kernel), device_index, torch.cuda.get_device_capability(device_index) >= (9, 0))
 
     def bind(self, blocks: int, block: tuple[int, int], arguments: bytes, slots: bytes, masks: bytes) -> Launch:
         """`slots` says where in `arguments` each tensor's address goes; `masks`, which of its bits must be 0."""
         stream = partial(torch._C._cuda_getCurrentRawStream, self.device_index)
         if native.extension is None:
             return _PythonLaunch(self, blocks, block, arguments, slots, masks, stream)
-        pointers = (*_driver_addresses(), int(_context(self.device_index)), int(self.handle))
-        attributes = (_overlapping().getPtr(), 1) if self.overlaps else (0, 0)
+        context, device = int(_primary_context(self.device_index)), int(_device(self.device_index))
+        pointers = (*_driver_addresses(), context, self.in_primary_context, self.in_any_context)
         # `CudaKernel` in csrc/host/launch.cpp
-        kernel = struct.pack("5P7IPPI0P", *pointers, blocks, 1, 1, *block, 1, 0, 0, *attributes)
+        kernel = struct.pack("7Pi0P7IPPI0P", *pointers, device, blocks, 1, 1, *block, 1, 0, 0, 0, self.overlaps)
         launch: Launch = native.extension.bind_cuda(kernel, arguments, slots, masks, stream)
         return launch
 
@@ -102,8 +108,8 @@ class _PythonLaunch(threading.local):
         masks: bytes,
         stream: partial[int],
     ) -> None:
-        self._function, self._slots, self._masks, self._stream = function.handle, slots, masks, stream
-        self._context = _context(function.device_index)
+        self._function, self._slots, self._masks, self._stream = function.in_any_context, slots, masks, stream
+        self._context, self._device = _primary_context(function.device_index), int(_device(function.device_index))
         self._arguments = (ctypes.c_uint64 * (len(arguments) // 8)).from_buffer_copy(arguments)
         self._parameters = ctypes.c_void_p(ctypes.addressof(self._arguments))
         self._config = config = _driver().CUlaunchConfig()
@@ -119,9 +125,11 @@ class _PythonLaunch(threading.local):
             if not address or address & mask:
                 return False
         config.hStream = self._stream()
-        driver.cuCtxPushCurrent(self._context)
-        (status,) = driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._parameters), 0)
-        driver.cuCtxPopCurrent()
+        # As `launch_where_torch_does` in csrc/host/launch.cpp.
+        status, device = driver.cuCtxGetDevice()
+        stays = status == driver.CUresult.CUDA_SUCCESS and int(device) == self._device
+        with nullcontext() if stays else _current(self._context):
+            (status,) = driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._parameters), 0)
         if status != driver.CUresult.CUDA_SUCCESS:
             raise RuntimeError(f"hf_fastnorm: a kernel launch failed with {status.name}")
         return True
