@@ -11,6 +11,7 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
+from ..bits import same_bits
 from . import cuda_source, nvrtc
 from .cuda_launch import Function
 from .isolation import isolated
@@ -48,7 +49,7 @@ def checked_chains(rows: int, width: int, dtype: torch.dtype, device: torch.devi
         partial_sums = torch.zeros(chains, width, dtype=torch.float32, device=device)
         for part in products.split(chains):
             partial_sums[: len(part)] += part
-        agrees = torch.equal(merger(chains, width, device)(partial_sums), products.sum(0, dtype=torch.float32))
+        agrees = same_bits(merger(chains, width, device)(partial_sums), products.sum(0, dtype=torch.float32))
     return chains if agrees else 0
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..bits import same_bits
 from .errors import Mismatch
 from .isolation import isolated
 from .layout import contiguous_strides, geometry_of, operand_in
@@ -59,12 +60,8 @@ def _agrees(kernel: Kernel, variant: Variant, rows: int, device: torch.device) -
         for name in expected:
             pairs.setdefault(name, []).append((actual[name], expected[name]))
 
-    compare = _identical if variant.exact else _close
+    compare = same_bits if variant.exact else _close
     return all(compare(*map(torch.cat, zip(*results, strict=True))) for results in pairs.values())
-
-
-def _identical(actual: Tensor, expected: Tensor) -> bool:
-    return torch.equal(actual.float(), expected.float())
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:
@@ -127,9 +124,9 @@ def _expected_backward(variant: Variant, inputs: Tensors) -> tuple[Tensors, Tens
     whole = (
         expected["input_grad"] + expected["measured_grad"] if "measured_grad" in expected else expected["input_grad"]
     )
-    faithful = torch.equal(whole, input_grad) and all(
-        torch.equal(written_out["products"].to(each.dtype), each) for each in weight_grad
+    faithful = same_bits(whole, input_grad) and all(
+        same_bits(written_out["products"].to(each.dtype), each) for each in weight_grad
     )
-    if not faithful:  # no kernel can pass, as no value equals NaN
+    if not faithful:  # no kernel gives NaN here, so none can pass
         variance_grad = torch.full_like(variance_grad, torch.nan)
     return inputs, {**expected, "variance_grad": variance_grad}

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..bits import same_bits
 from ..patching.model import patch_model
 from . import peers
 from .architectures import random_model, random_tokens
@@ -165,7 +166,7 @@ def _first_call(name: str, device: torch.device) -> dict[str, dict[str, Any]]:
             OURS: clock(lambda call: outputs.extend(_decode(inputs, model, call)))(),
         }
     times[OURS] += times["patch_model"]
-    verdicts = {STOCK: True, "patch_model": None, OURS: all(map(torch.equal, outputs, expected))}
+    verdicts = {STOCK: True, "patch_model": None, OURS: all(map(same_bits, outputs, expected))}
     return {key: {"identical": verdicts[key], "microseconds": [round(time)]} for key, time in times.items()}
 
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ..bits import same_bits
+
 Work = Callable[[int], Any]  # takes the number of the call, with which it may rotate its inputs
 Clock = Callable[[Work], Callable[[], float]]  # warms the work up; then each call gives microseconds for one
 
@@ -125,7 +127,4 @@ def time_in_turn(samplers: dict[str, Callable[[], float]], rounds: int, results:
 
 
 def _identical(outputs: list[Tensor], expected: list[Tensor]) -> bool:
-    pairs = zip(outputs, expected, strict=False)
-    return len(outputs) == len(expected) and all(
-        a.dtype == b.dtype and torch.equal(a.double(), b.double()) for a, b in pairs
-    )
+    return len(outputs) == len(expected) and all(map(same_bits, outputs, expected))
