@@ -16,6 +16,7 @@ from .backends.plan import Task
 from .direct import INPUTS, TARGETS, Request
 
 BACKWARD_INPUTS = ("x", "grad", "variance", "weight")
+OPERATOR_BACKWARD_INPUTS = ("x", "grad", "rstd", "mean", "weight", "bias")
 
 
 def compute(request: Request, results: tuple[str, ...], **operands: Tensor | None) -> Sequence[Tensor]:
@@ -83,6 +84,13 @@ _library.define(
     tags=_TAGS,
 )
 
+# Torch's own backward, in an operator of ours: Inductor would decompose it, and sum in another order.
+_library.define(
+    "operator_backward(Tensor x, Tensor grad, Tensor rstd, Tensor? mean, Tensor? weight, Tensor? bias, "
+    f"str results, {_REQUEST}) -> Tensor[]",
+    tags=_TAGS,
+)
+
 
 def _parse(
     slots: tuple[str, ...], arguments: Sequence[Any]
@@ -132,6 +140,20 @@ def _rms_backward_fake(*arguments: Any) -> list[Tensor]:
     return at_least_two(Task.shaped_results(*_backward_task(arguments)))
 
 
+def _operator_backward(*arguments: Any) -> list[Tensor]:
+    request, results, names, tensors = _parse(OPERATOR_BACKWARD_INPUTS, arguments)
+    saved = dict(zip(names, tensors, strict=True))
+    with torch.no_grad():
+        found: Any = autograd.operator_backward(direct.task_of(request, (), ()), saved, set(results), saved["grad"])
+    return at_least_two([found[name].contiguous() for name in results])
+
+
+def _operator_backward_fake(*arguments: Any) -> list[Tensor]:
+    _, results, names, tensors = _parse(OPERATOR_BACKWARD_INPUTS, arguments)
+    saved = dict(zip(names, tensors, strict=True))
+    return at_least_two([saved[name].new_empty(saved[name].shape) for name in results])
+
+
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.request, results, names, tensors = _parse(INPUTS, inputs)
     ctx.task = direct.task_of(ctx.request, names, results)
@@ -147,7 +169,10 @@ def _backward(ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     incoming = dict(zip(task.results, grads, strict=True))
     needed = {name for name, needs in zip(INPUTS, ctx.needs_input_grad, strict=False) if needs}
     through_norm = needed | {"x"} if "residual" in needed else needed
-    found = autograd.backward(ctx, task, through_norm, incoming["output"], partial(_run_registered, ctx.request))
+    if task.recipe.is_torch_operator and not torch.is_grad_enabled():
+        found = _run_operator_backward(ctx, through_norm, incoming["output"])
+    else:
+        found = autograd.backward(ctx, task, through_norm, incoming["output"], partial(_run_registered, ctx.request))
     parts = [part for part in (incoming.get("sum"), found.get("x"), found.get("measured")) if part is not None]
     found["x"] = found["residual"] = reduce(torch.add, parts) if parts else None
     return *(found.get(name) if name in needed else None for name in INPUTS), None, *(None for _ in ctx.request)
@@ -158,10 +183,20 @@ def _run_registered(request: Request, task: Task, inputs: dict[str, Tensor]) -> 
     return dict(zip(task.results, results, strict=False))
 
 
+def _run_operator_backward(ctx: Any, needed: set[str], grad: Tensor) -> dict[str, Tensor | None]:
+    inputs = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True), grad=grad)
+    names = [name for name in ("x", "weight", "bias") if name in needed]
+    operands = map(inputs.get, OPERATOR_BACKWARD_INPUTS)
+    results = torch.ops.hf_fastnorm.operator_backward(*operands, " ".join(names), *ctx.request)
+    return dict(zip(names, results, strict=False))
+
+
 _library.impl("norm", _norm, "CompositeExplicitAutograd")
 _library.impl("norm_into", _norm_into, "CompositeExplicitAutograd")
 _library.impl("rms_backward", _rms_backward, "CompositeExplicitAutograd")
+_library.impl("operator_backward", _operator_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("hf_fastnorm::norm", _norm_fake, lib=_library)
 torch.library.register_fake("hf_fastnorm::norm_into", lambda *arguments: None, lib=_library)
 torch.library.register_fake("hf_fastnorm::rms_backward", _rms_backward_fake, lib=_library)
+torch.library.register_fake("hf_fastnorm::operator_backward", _operator_backward_fake, lib=_library)
 torch.library.register_autograd("hf_fastnorm::norm", _backward, setup_context=_setup_context, lib=_library)

@@ -4,7 +4,17 @@ import copy
 
 import pytest
 import torch
-from support import all_calls, assert_same, randn, run_python, served_by, small_model, tokens, with_patched_copy
+from support import (
+    all_calls,
+    assert_same,
+    eager_layer_norm,
+    randn,
+    run_python,
+    served_by,
+    small_model,
+    tokens,
+    with_patched_copy,
+)
 from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
 
 from hf_fastnorm import ops, patch_model, serving
@@ -166,6 +176,22 @@ def test_gradients_through_compiled_operations(device, function):
     assert_same(actual, expected)
 
 
+@pytest.mark.parametrize(("adds", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
+def test_inductor_keeps_layer_norms_gradients(device, adds, dtype):
+    def ours(x, residual, weight, bias):
+        return ops.add_layer_norm(x, residual, weight, bias)[0] if adds else ops.layer_norm(x, weight, bias)
+
+    def eager(x, residual, weight, bias):
+        return eager_layer_norm(x + residual if adds else x, weight, bias)
+
+    leaves = [randn(*shape, dtype=dtype, device=device).requires_grad_() for shape in [(300, 64)] * 2 + [(64,)] * 2]
+    seed = randn(300, 64, dtype=dtype, device=device)
+    torch._dynamo.reset()
+    with served_by(device):
+        output = torch.compile(ours, fullgraph=True)(*leaves)
+    assert_same(*(torch.autograd.grad(y, leaves, seed, materialize_grads=True) for y in (output, eager(*leaves))))
+
+
 def test_opcheck(device):
     from hf_fastnorm.compile.replace import RMS_NORM
 
@@ -211,6 +237,19 @@ def test_opcheck(device):
                 tensor(64),
                 "input_grad measured_grad weight_grad",
                 *Request("llama", 1e-6),
+            ),
+        ),
+        (
+            operators.operator_backward,
+            (
+                transposed,
+                tensor(5, 3, 64),
+                tensor(5, 3, 1),
+                tensor(5, 3, 1),
+                tensor(64),
+                None,
+                "x weight",
+                *Request("layer", 1e-5),
             ),
         ),
         (operators.norm, (transposed, None, tensor(64), None, None, "output", *Request("llama", 1e-6))),
