@@ -30,7 +30,7 @@ def missing() -> str | None:
     try:
         from . import triton_kernels  # noqa: F401
     except ImportError as error:
-        return f"Triton does not load ({error}): install triton"
+        return f"Triton does not load ({error}): install triton, or hf_fastnorm[triton]"
     return None if _interpreting() or torch.accelerator.is_available() else "torch sees no GPU"
 
 
