@@ -2,12 +2,13 @@
 
 import functools
 import importlib.util
+import sys
 import traceback
 
 import pytest
 import torch
 from model_types import build
-from support import all_calls, assert_same, randn, randomise_norms, small_model, tokens, with_patched_copy
+from support import all_calls, assert_same, norm_calls, randn, randomise_norms, small_model, tokens, with_patched_copy
 from torch import nn
 from transformers import AutoModel, GPT2Config, ViTConfig, WhisperConfig
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -32,6 +33,10 @@ def doubling(function):
         return 2 * function(*args, **kwargs)
 
     return wrapper
+
+
+def tripling(function):
+    return lambda *args, **kwargs: 3 * function(*args, **kwargs)
 
 
 class Inline(Block):
@@ -232,27 +237,88 @@ def test_tracebacks_point_at_the_source():
 
 
 SOURCE = """
+import torch
 from torch import nn
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm = nn.LayerNorm(64)
-    def forward(self, x):
-        return self.norm(x + x * 2)
+        self.norm, self.twice = nn.LayerNorm(64), False
+    def forward(self, x, a=1, b=2):
+        x = self.norm(x + x * 2)
+        if self.twice:
+            x = x * 2
+        x = x + a - b
+        try:
+            x = torch.clamp(x, min=-0.0)
+        except TypeError:
+            pass
+        return x + 1
 """
+EDITS = {
+    "operator": ("x + x * 2", "x + x / 2"),
+    "indentation": ("        x = x + a", "            x = x + a"),
+    "keyword": ("min=", "max="),
+    "sign of zero": ("-0.0", "0.0"),
+    "type of a constant": ("x + 1", "x + 1.0"),
+    "order of parameters": ("a=1, b=2", "b=1, a=2"),
+}
 
 
-@pytest.mark.parametrize("fate", ["kept", "edited", "deleted"])
-def test_only_the_source_that_was_imported_is_rewritten(tmp_path, fate):
-    path = tmp_path / "layer.py"
-    path.write_text(SOURCE)
+def imported(path, text):
+    path.write_text(text)
     specification = importlib.util.spec_from_file_location("layer", path)
     source = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(source)
-    if fate == "edited":
-        path.write_text(SOURCE.replace("x * 2", "x / 2"))
-    elif fate == "deleted":
+    return source
+
+
+@pytest.mark.parametrize("fate", ["kept", "deleted", *EDITS])
+def test_only_the_source_that_was_imported_is_rewritten(tmp_path, fate):
+    path = tmp_path / "layer.py"
+    source = imported(path, SOURCE)
+    if fate == "deleted":
         path.unlink()
+    elif fate != "kept":
+        path.write_text(SOURCE.replace(*EDITS[fate]))
     model = patch_model(source.Layer())
     assert verify(model, randn(3, 64)).identical
     assert all_calls(model) == {"cpu with add" if fate == "kept" else "cpu": 1}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are deferred from Python 3.14")
+def test_annotations_that_name_nothing(tmp_path):
+    text = SOURCE.replace("x, a=1, b=2):", "x: Missing, a=1, b=2) -> Missing:").replace("nn.LayerNorm(", "Norm(")
+    text += "class Norm(nn.LayerNorm):\n    def forward(self, x: Missing):\n        return super().forward(x)\n"
+    model = patch_model(imported(tmp_path / "layer.py", text).Layer())
+    assert verify(model, randn(3, 64)).identical and all_calls(model) == {"cpu with add": 1}
+
+
+def wrapped_cell(wrapper):
+    return wrapper.__closure__[wrapper.__code__.co_freevars.index("function")]
+
+
+@pytest.mark.parametrize(
+    ("change", "still_fused"),
+    [
+        (lambda outer, inner: setattr(inner, "__code__", Inline.forward.__code__), True),
+        (lambda outer, inner: setattr(inner, "__defaults__", (5,)), True),
+        (lambda outer, inner: setattr(inner, "__kwdefaults__", {"shift": 5}), True),
+        (lambda outer, inner: inner.__kwdefaults__.update(shift=5), True),
+        (lambda outer, inner: setattr(outer, "__code__", tripling(inner).__code__), True),
+        (lambda outer, inner: setattr(wrapped_cell(outer), "cell_contents", Named.forward), False),
+    ],
+    ids=["code", "defaults", "keyword defaults", "a keyword default", "the decorator", "what it wraps"],
+)
+def test_rewritten_code_follows_changes_to_its_original(change, still_fused):
+    class Changing(Block):
+        @doubling
+        def forward(self, x, y, scale=2, *, shift=1):
+            return self.norm(x + y) * scale + shift
+
+    stock, patched = with_patched_copy(Changing())
+    x, y = randn(3, 64), randn(3, 64)
+    before = patched(x, y)
+    change(Changing.forward, Changing.forward.__wrapped__)
+    assert not torch.equal(stock(x, y), before)
+    assert_same(patched(x, y), stock(x, y))
+    assert norm_calls(patched)["norm"]["cpu with add"] == 1 + still_fused
