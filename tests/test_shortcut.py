@@ -25,7 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hf_fastnorm import patch_model
 from hf_fastnorm.backends.routing import FALLBACK
-from hf_fastnorm.patching.forwards import norm_of as patch_of
+from hf_fastnorm.patching.forwards import norm_of
 from hf_fastnorm.patching.norm import NormPatch
 
 
@@ -73,7 +73,7 @@ def test_only_the_first_layer_meets_new_shapes(device, monkeypatch, no_grad):
 def test_other_options_and_settings_have_their_own(warm, device):
     stock, patched, x = warm
     invariant, wider = patch_model(copy.deepcopy(stock), numerics="batch_invariant"), copy.deepcopy(patched)
-    assert not any(patch_of(invariant).shortcuts) and any(patch_of(patched).shortcuts)
+    assert not any(norm_of(invariant).shortcuts) and any(norm_of(patched).shortcuts)
     wider.eps = 0.5
     for eps, norm in [(0.5, wider), (1e-6, patched)] * 2:
         stock.eps = eps
@@ -173,3 +173,38 @@ def test_an_extension_from_an_older_build_is_not_used():
         print(hf_fastnorm.report(hf_fastnorm.patch_model(torch.nn.LayerNorm(8))))
     """
     assert "the compiled extension is out of date" in run_python(code)
+
+
+@pytest.mark.parametrize("extension", [True, False])
+def test_tensors_without_sizes_or_strides_do_not_abort(extension):
+    code = """
+        import sys, torch
+        if sys.argv[1] == "False":
+            sys.modules["hf_fastnorm._native"] = None
+        from hf_fastnorm import ops, patch_model
+        from hf_fastnorm.backends import routing
+
+        def outcome(function, x):
+            try:
+                return str(function(x))
+            except Exception as error:
+                return type(error)
+
+        x = torch.randn(4, 64)
+        odd = [
+            torch.nested.nested_tensor([x, x[:2]]),
+            torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged),
+            x.to_sparse(), x.to_sparse_csr(), x.to_sparse_bsc((2, 2)), x.to_mkldnn(),
+            torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
+        ]
+        matches = routing._matcher([x], "cpu", None)
+        assert matches(x) and not any(map(matches, odd))
+        norm = patch_model(torch.nn.LayerNorm(64))
+        for tensor in odd * 2:
+            torch.set_grad_enabled(not torch.is_grad_enabled())
+            norm(x), norm(x), ops.rms_norm(x, norm.weight)
+            assert outcome(norm, tensor) == outcome(lambda x: type(norm).forward(norm, x), tensor)
+            outcome(lambda x: ops.rms_norm(x, norm.weight), tensor)
+        print("survived")
+    """
+    assert "survived" in run_python(code, extension)

@@ -12,6 +12,7 @@ enum Action : int {
   kAttribute,
   kItem,
   kNamespace,
+  kField,
   kApply,
   kAsk,
   kIs,
@@ -26,35 +27,42 @@ struct Step {
   Action action;
   int slot;
   PyObject* key;
+  int target = 0;                // the slot that a read fills
+  PyObject* expected = nullptr;  // most reads must give one known object, so that check is folded into them
 };
 
 // It borrows its objects from a tuple that is kept beside it, where the cycle collector can see them.
 struct Guard {
   std::vector<Step> steps;
+  std::vector<PyObject*> known;  // for each slot its constant or expected value, or else null
   std::vector<int> operand_slots;
-  Py_ssize_t argument_count, slot_count;
+  Py_ssize_t argument_count;
   PyObject *keywords, *missing;
 };
 
 // The values of one evaluation.
 class Slots {
  public:
-  explicit Slots(Py_ssize_t capacity) : many_(capacity > kFew ? capacity : 0) {}
+  explicit Slots(const std::vector<PyObject*>& known) : many_(known.size() > kFew ? 2 * known.size() : 0) {
+    values_ = many_.empty() ? few_ : many_.data();
+    first_held_ = next_held_ = std::copy(known.begin(), known.end(), values_);
+  }
   Slots(const Slots&) = delete;
   ~Slots() {
-    while (count_) Py_DECREF(values_[--count_]);
+    while (next_held_ != first_held_) Py_DECREF(*--next_held_);
   }
 
-  void add(PyObject* owned) { values_[count_++] = owned; }
+  void fill(Py_ssize_t slot, Owned value) { values_[slot] = *next_held_++ = value.release(); }
   PyObject* operator[](Py_ssize_t slot) const { return values_[slot]; }
 
  private:
-  static constexpr Py_ssize_t kFew = 256;  // up to this many need no allocation
-  PyObject* few_[kFew];
+  static constexpr std::size_t kFew = 256;  // up to this many slots need no allocation
+  PyObject* few_[2 * kFew];                 // the slots, then the references to give up
   std::vector<PyObject*> many_;
-  PyObject** values_ = many_.empty() ? few_ : many_.data();
-  Py_ssize_t count_ = 0;
+  PyObject **values_, **first_held_, **next_held_;
 };
+
+Owned share(PyObject* object) { return Owned(Py_XNewRef(object)); }
 
 bool same(PyObject* a, PyObject* b) {
   if (a == b || Py_TYPE(a) != Py_TYPE(b)) return a == b;
@@ -71,31 +79,41 @@ bool same(PyObject* a, PyObject* b) {
   return true;
 }
 
-// These two give a new reference, or null with an error set.
-PyObject* attribute(PyObject* owner, PyObject* name, PyObject* missing) {
-  PyObject* found = PyObject_GetAttr(owner, name);
-  if (found || !PyErr_ExceptionMatches(PyExc_AttributeError)) return found;
-  PyErr_Clear();
-  return Py_NewRef(missing);
+// Borrowed. Null, with an error set, if the look-up itself fails.
+PyObject* item(PyObject* container, PyObject* key, PyObject* missing) {
+  if (!PyDict_CheckExact(container) && !PyDict_Check(container)) {
+    return PyTuple_GetItem(container, PyLong_AsSsize_t(key));
+  }
+  PyObject* found = PyDict_GetItemWithError(container, key);
+  return found || PyErr_Occurred() ? found : missing;
 }
 
-PyObject* item(PyObject* container, PyObject* key, PyObject* missing) {
-  if (!PyDict_CheckExact(container) && !PyDict_Check(container)) return PyObject_GetItem(container, key);
-  PyObject* found = PyDict_GetItem(container, key);
-  return Py_NewRef(found ? found : missing);
+Owned attribute(PyObject* owner, PyObject* name, PyObject* missing) {
+  Owned found(PyObject_GetAttr(owner, name));
+  if (found || !PyErr_ExceptionMatches(PyExc_AttributeError)) return found;
+  PyErr_Clear();
+  return share(missing);
+}
+
+Owned field(PyObject* owner, PyObject* descriptor) {
+  const auto get = reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get));
+  return Owned(get ? get(descriptor, owner, nullptr) : nullptr);
 }
 
 // False, perhaps with an error set, if a read or a check fails.
 bool run(const Step& step, Slots& slots, PyObject* missing) {
-  PyObject *value = slots[step.slot], *key = step.key, *read = nullptr;
+  PyObject *value = slots[step.slot], *key = step.key;
+  if (step.action == kItem && step.expected) return item(value, key, missing) == step.expected;  // by far the commonest
+  Owned read;
   // clang-format off
   switch (step.action) {
-    case kConstant:   read = Py_NewRef(key); break;
+    case kConstant:   return true;
     case kAttribute:  read = attribute(value, key, missing); break;
-    case kItem:       read = item(value, key, missing); break;
-    case kNamespace:  read = PyObject_GenericGetDict(value, nullptr); break;
-    case kApply:      read = PyObject_CallFunctionObjArgs(key, value, nullptr); break;
-    case kAsk:        read = PyObject_CallNoArgs(key); break;
+    case kItem:       read = share(item(value, key, missing)); break;
+    case kNamespace:  read.reset(PyObject_GenericGetDict(value, nullptr)); break;
+    case kField:      read = field(value, key); break;
+    case kApply:      read.reset(PyObject_CallFunctionObjArgs(key, value, nullptr)); break;
+    case kAsk:        read.reset(PyObject_CallNoArgs(key)); break;
     case kIs:         return value == key;
     case kSame:       return same(value, key);
     case kTypeIs:     return Py_TYPE(value) == reinterpret_cast<PyTypeObject*>(key);
@@ -104,8 +122,9 @@ bool run(const Step& step, Slots& slots, PyObject* missing) {
     case kIsNotSlot:  return value != slots[PyLong_AsSsize_t(key)];
   }
   // clang-format on
-  if (read) slots.add(read);
-  return read;
+  if (!read || step.expected) return read && read.get() == step.expected;
+  slots.fill(step.target, std::move(read));
+  return true;
 }
 
 // `slots` holds the function and its arguments.
@@ -131,27 +150,42 @@ PyObject* operands(PyObject* self, PyObject* const* arguments, Py_ssize_t count)
   PyObject *args = arguments[1], *kwargs = arguments[2], *name, *value;
   if (PyTuple_Size(args) != guard.argument_count || PyDict_Size(kwargs) != PyTuple_Size(guard.keywords)) Py_RETURN_NONE;
 
-  Slots slots(guard.slot_count);
-  slots.add(Py_NewRef(arguments[0]));
-  for (Py_ssize_t index = 0; index < guard.argument_count; ++index) slots.add(Py_NewRef(PyTuple_GetItem(args, index)));
+  Slots slots(guard.known);
+  slots.fill(0, share(arguments[0]));
+  for (Py_ssize_t index = 0; index < guard.argument_count; ++index) {
+    slots.fill(1 + index, share(PyTuple_GetItem(args, index)));
+  }
   for (Py_ssize_t position = 0, index = 0; PyDict_Next(kwargs, &position, &name, &value); ++index) {
     if (!same(name, PyTuple_GetItem(guard.keywords, index))) return none_unless_interrupted();
-    slots.add(Py_NewRef(value));
+    slots.fill(1 + guard.argument_count + index, share(value));
   }
   return evaluate(guard, slots);
 }
 
 PyMethodDef operands_method = fast_method("operands", catching<operands>);
 
+void append(Guard& guard, Step step) {
+  Step* last = guard.steps.empty() ? nullptr : &guard.steps.back();
+  if (step.action == kIs && last && last->action < kIs && last->target == step.slot && !last->expected) {
+    guard.known[step.slot] = last->expected = step.key;
+    return;
+  }
+  if (step.action < kIs) {
+    step.target = guard.known.size();
+    guard.known.push_back(step.action == kConstant ? step.key : nullptr);
+  }
+  if (step.action != kConstant) guard.steps.push_back(step);
+}
+
 // Fills in the steps and the operands' slots. False if one of them would reach past the slots that are filled by then.
 bool parse(Guard& guard, PyObject* steps, PyObject* operand_slots) {
-  const auto is_filled = [&](long slot) { return 0 <= slot && slot < guard.slot_count; };
-  guard.slot_count = 1 + guard.argument_count + PyTuple_Size(guard.keywords);
+  const auto is_filled = [&](std::size_t slot) { return slot < guard.known.size(); };
+  guard.known.resize(1 + guard.argument_count + PyTuple_Size(guard.keywords));
   for (Py_ssize_t index = 0; index < PyTuple_Size(steps); ++index) {
-    Step& step = guard.steps.emplace_back();
+    Step step;
     if (!PyArg_ParseTuple(PyTuple_GetItem(steps, index), "iiO", &step.action, &step.slot, &step.key)) return false;
     if (!is_filled(step.slot) || (step.action >= kIsSlot && !is_filled(PyLong_AsLong(step.key)))) return false;
-    guard.slot_count += step.action < kIs;
+    append(guard, step);
   }
   for (Py_ssize_t index = 0; index < PyTuple_Size(operand_slots); ++index) {
     guard.operand_slots.push_back(PyLong_AsLong(PyTuple_GetItem(operand_slots, index)));
@@ -166,7 +200,7 @@ PyObject* compile_guard(PyObject*, PyObject* parameters) {
   PyObject *steps, *operand_slots;
   const bool parsed = PyArg_ParseTuple(parameters, "O!nO!O!O", &PyTuple_Type, &steps, &guard->argument_count,
                                        &PyTuple_Type, &guard->keywords, &PyTuple_Type, &operand_slots, &guard->missing);
-  if (!parsed || !parse(*guard, steps, operand_slots)) return out_of_date();
+  if (!parsed || guard->argument_count < 0 || !parse(*guard, steps, operand_slots)) return out_of_date();
 
   const Owned capsule(PyCapsule_New(guard.get(), nullptr, [](PyObject* self) { delete guard_in_capsule(self); }));
   if (!capsule) return nullptr;
@@ -179,7 +213,7 @@ Owned guarded_operands(PyObject* compiled, PyObject* const* given, Py_ssize_t co
   if (PyCFunction_GetFunction(compiled) != operands_method.ml_meth) return Owned(out_of_date());
   const Guard& guard = guard_in(PyCFunction_GetSelf(compiled));
   if (count != 1 + guard.argument_count || PyTuple_Size(guard.keywords)) return Owned(Py_NewRef(Py_None));
-  Slots slots(guard.slot_count);
-  for (Py_ssize_t index = 0; index < count; ++index) slots.add(Py_NewRef(given[index]));
+  Slots slots(guard.known);
+  for (Py_ssize_t index = 0; index < count; ++index) slots.fill(index, share(given[index]));
   return Owned(evaluate(guard, slots));
 }

@@ -33,6 +33,6 @@ def isolated(device: torch.device, *, keep_autocast: bool = False) -> Iterator[N
 
 def _saving_privately() -> AbstractContextManager[None]:
     """Gradient checkpointing counts the tensors that are saved under it."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # then there are none, and adding any raises
-        return nullcontext()
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        return nullcontext()  # there are none, and adding any would raise
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)

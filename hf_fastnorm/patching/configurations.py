@@ -30,14 +30,14 @@ class Configuration:
 
 
 @lru_cache(MOST_GROUPS)
-def _group(cls: type[nn.Module], shapes: Hashable) -> list[Configuration]:
+def _group(class_and_shapes: Hashable) -> list[Configuration]:
     return []
 
 
 def shared_with(module: nn.Module) -> list[Configuration]:
     """The configurations of modules with this one's class and shapes, the newest first."""
     shapes = tuple((name, tensor.shape) for name, tensor in own_tensors(module).items() if not tensor.is_nested)
-    return _group(type(module), shapes)
+    return _group((type(module), shapes))
 
 
 def configuration_for(module: nn.Module, guard: Guard) -> Configuration:

@@ -182,7 +182,8 @@ class NormPatch:
                 if match.exact_gradients or not match.recipe.has_backward:
                     return configuration_for(module, match.guard), match
         except Unrecognised as failure:
-            assert failure.guard is not None
+            if failure.guard is None:
+                raise
             return configuration_for(module, failure.guard), str(failure)
         reason = "gradients are needed, and autograd rounds this module's in a way that no backward kernel does"
         return configuration_for(module, match.guard), reason

@@ -20,6 +20,7 @@ from ..runtime.guard import Guard
 from ..runtime.modes import without_modes
 from ..runtime.tensors import describe_error
 from ..runtime.watcher import Refused, Watched, watch
+from .stock_torch import replaced_function
 from .trace import OPERATORS, Trace, Untraceable, trace
 
 LARGEST_TENSOR = 1 << 20  # no norm's weight is bigger
@@ -62,6 +63,8 @@ def probe_shape(ndim: int, row_shape: Sequence[int]) -> tuple[int, ...]:
 
 def matches(module: nn.Module, probe: Probe, likely: Recipe | None = None) -> Iterator[Match]:
     """Every recipe that the module computes in these circumstances, and the ambient autocast. At least one."""
+    if replaced := replaced_function():
+        raise Unrecognised(f"`{replaced}` has been replaced")
     with isolated(probe.device, keep_autocast=True):
         traced, watched, names = _trace_module(module, probe)
     order = _in_order(module, names)

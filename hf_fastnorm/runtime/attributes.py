@@ -18,9 +18,11 @@ from types import (
 )
 from typing import TYPE_CHECKING, Any
 
+from torch.backends import ContextProp
+
 from .guard import MISSING, Read
 from .recorder import Source
-from .standins import StandIn, role_of
+from .standins import NO_SLOT, StandIn, role_of
 
 if TYPE_CHECKING:
     from .watcher import Watcher
@@ -36,7 +38,7 @@ def find_in_class(watcher: Watcher, cls: type, name: str, after: type | None = N
     """The entry of the first base class that has one. The caller guards that the class is `cls`, and the entry."""
     recorder, bases = watcher.recorder, cls.__mro__
     if not cls.__flags__ & _IMMUTABLE_TYPE:
-        recorder.pin(recorder.attribute(recorder.constant(cls), "__mro__"))
+        recorder.pin(recorder.field(recorder.constant(cls), type, "__mro__"))
     for base in bases[bases.index(after) + 1 if after else 0 :]:
         if base.__flags__ & _IMMUTABLE_TYPE:
             if name in vars(base):
@@ -79,6 +81,9 @@ def get_as_usual(watcher: Watcher, owner: StandIn, name: str) -> Any:
         if issubclass(cls, type):
             if own := find_in_class(watcher, source.value, name):
                 return bind(watcher, own, None, source.value)
+        elif source.slot == NO_SLOT:
+            if name in vars(source.value):
+                return vars(source.value)[name]
         elif own := find_in_instance(watcher, source, name):
             return watcher.stand_in(own)
     if inherited is None:
@@ -86,8 +91,17 @@ def get_as_usual(watcher: Watcher, owner: StandIn, name: str) -> Any:
     return bind(watcher, inherited, owner, cls)
 
 
+def set_as_usual(watcher: Watcher, owner: StandIn, name: str, value: Any) -> None:
+    """`object.__setattr__`, which the code may use only on objects that it has made."""
+    _, source, probe = role_of(owner)
+    inherited = find_in_class(watcher, type(source.value), name)
+    if source.slot != NO_SLOT or probe is not None or (inherited and _overrides_instance(watcher, inherited)):
+        watcher.refuse(f"it changes `{source.name}.{name}`")
+    vars(source.value)[name] = value
+
+
 def find_in_instance(watcher: Watcher, source: Source, name: str) -> Source | None:
-    if not type(source.value).__dictoffset__:
+    if source.slot == NO_SLOT or not type(source.value).__dictoffset__:
         return None
     recorder = watcher.recorder
     entry = recorder.read(Read.ITEM, recorder.read(Read.NAMESPACE, source), name, f"{source.name}.{name}")
@@ -116,6 +130,8 @@ def bind(watcher: Watcher, entry: Source, owner: StandIn | None, cls: type) -> A
         return watcher.stand_in(getter)(owner)
     if kind in C_FIELDS and owner is not None:
         source, name = role_of(owner).source, recorder.pin(entry).__name__
+        if source.slot == NO_SLOT:
+            return watcher.stand_in_for_class(cls) if name == "__class__" else getattr(source.value, name)
         if name == "__dict__" and not issubclass(cls, type):
             return watcher.stand_in(recorder.read(Read.NAMESPACE, source, name=source.name))
         return stand_in_if_there(watcher, recorder.attribute(source, name))
@@ -142,6 +158,10 @@ def _get_from_python_module(watcher: Watcher, source: Source, name: str) -> Any:
     if name in vars(module) and not hasattr(type(module), name):
         entry = recorder.read(Read.ITEM, recorder.constant(vars(module)), name, f"{source.name}.{name}")
         return watcher.stand_in(entry)
+    if type(vars(type(module)).get(name)) is ContextProp:  # a flag such as `torch.backends.cudnn.enabled`
+        flag = find_in_class(watcher, type(module), name)
+        assert flag is not None
+        return watcher.stand_in(recorder.read(Read.ASK, None, recorder.pin(flag).getter), stored=False)
     computed = type(module) is not ModuleType or "__getattr__" in vars(module)
     # Torch computes attributes only to give a setting, an operator or a part of itself.
     if computed and module.__name__.partition(".")[0] != "torch":

@@ -20,7 +20,7 @@ from torch.nn.modules import module as torch_module
 from . import attributes, functions, tensors
 from .guard import MISSING, Check, Read
 from .recorder import Source
-from .standins import NO_SLOT, Shape, StandIn, Super, map_nested, role_of
+from .standins import NO_SLOT, Role, Shape, StandIn, Super, map_nested, role_of
 
 if TYPE_CHECKING:
     from .watcher import Watcher
@@ -68,10 +68,29 @@ def call(watcher: Watcher, callee: StandIn, args: tuple[Any, ...], kwargs: dict[
         return inner(*first, *args, **{**named, **kwargs})
     if kind in attributes.C_METHODS and function.__objclass__ in (dict, OrderedDict):
         return _call_dict_method(watcher, function.__name__, *args)
+    if kind is type and issubclass(function, nn.Module):
+        return _new_module(watcher, source, args, kwargs)
     method = attributes.find_in_class(watcher, kind, "__call__")
     if method is None or type(method.value) is not FunctionType:
         watcher.refuse(f"it calls `{source.name}`, which may have effects of its own")
     return watcher.stand_in(method)(callee, *args, **kwargs)
+
+
+def _new_module(watcher: Watcher, cls: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`ACT2FN[name]` makes a module at each call. It is the code's own, so its attributes need no guard."""
+    maker, finaliser = (attributes.find_in_class(watcher, cls.value, name) for name in ("__new__", "__del__"))
+    if finaliser or not maker or watcher.recorder.pin(maker) is not object.__new__:
+        watcher.refuse(f"it makes a {cls.value.__name__}, which may have effects of its own")
+    module = StandIn(Role(watcher, Source(NO_SLOT, object.__new__(cls.value), cls.name)))
+    watcher.special_method(module, "__init__", args, kwargs)
+    return module
+
+
+def _initialise_module(watcher: Watcher, module: Any) -> None:
+    source = role_of(module).source
+    if source.slot != NO_SLOT or module.call_super_init:
+        watcher.refuse(f"it initialises `{source.name}`")
+    vars(source.value).update(vars(nn.Module()))
 
 
 def _call_module(watcher: Watcher, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -231,6 +250,8 @@ _HANDLED: dict[Any, Callable[..., Any]] = {
     super: _super,
     vars: lambda watcher, owner: owner.__dict__,
     object.__getattribute__: attributes.get_as_usual,
+    object.__setattr__: attributes.set_as_usual,
+    nn.Module.__init__: _initialise_module,
     nn.Module._wrapped_call_impl: _call_module,
     **{question: partial(_ask, question) for question in (*_MODE_QUESTIONS, *_OTHER_QUESTIONS)},
     **{cls: partial(_Scope, cls) for cls in (torch.autocast, torch.no_grad, torch.enable_grad)},

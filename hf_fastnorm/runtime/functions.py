@@ -25,9 +25,9 @@ def is_top_level(function: FunctionType) -> bool:
 
 def copy_for_call(watcher: Watcher, source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionType:
     recorder, function = watcher.recorder, source.value
-    code: CodeType = recorder.pin(recorder.attribute(source, "__code__"))
+    code: CodeType = recorder.pin(recorder.field(source, FunctionType, "__code__"))
     if not is_top_level(function):
-        recorder.pin(recorder.attribute(source, "__globals__"))
+        recorder.pin(recorder.field(source, FunctionType, "__globals__"))
     survey = _survey(code)
     if survey.objection:
         watcher.refuse(survey.objection)
@@ -35,13 +35,13 @@ def copy_for_call(watcher: Watcher, source: Source, args: tuple[Any, ...], kwarg
 
     cells = []
     for index, name in enumerate(code.co_freevars):
-        cell = recorder.read(Read.ITEM, recorder.attribute(source, "__closure__"), index)
+        cell = recorder.read(Read.ITEM, recorder.field(source, FunctionType, "__closure__"), index)
         cells.append(CellType(watcher.stand_in(recorder.read(Read.ATTRIBUTE, cell, "cell_contents", name))))
     # Fresh code, because the interpreter caches in it where it found each global.
     copy = FunctionType(code.replace(), Globals(watcher, function), function.__name__, None, tuple(cells))
 
     if not kwargs.keys() >= set(code.co_varnames[len(args) : code.co_argcount]):
-        copy.__defaults__ = watcher.stand_in(recorder.attribute(source, "__defaults__"))
+        copy.__defaults__ = watcher.stand_in(recorder.field(source, FunctionType, "__defaults__"))
     if code.co_kwonlyargcount and (defaults := watcher.stand_in(recorder.attribute(source, "__kwdefaults__"))):
         copy.__kwdefaults__ = dict(defaults.items())
     return copy

@@ -23,17 +23,18 @@ class Read(IntEnum):
     ATTRIBUTE = 1
     ITEM = 2  # of a dict, whatever its class overrides, or of a tuple
     NAMESPACE = 3  # an object's `__dict__`
-    APPLY = 4  # key(value)
-    ASK = 5  # key(), for state such as the default dtype
+    FIELD = 4  # an attribute such as `__code__`, by its descriptor, which saves looking that up
+    APPLY = 5  # key(value)
+    ASK = 6  # key(), for state such as the default dtype
 
 
 class Check(IntEnum):
-    IS = 6
-    SAME = 7  # as `same` has it
-    TYPE_IS = 8
-    IS_INSTANCE = 9
-    IS_SLOT = 10  # the key is another slot's number
-    IS_NOT_SLOT = 11
+    IS = 7
+    SAME = 8  # as `same` has it
+    TYPE_IS = 9
+    IS_INSTANCE = 10
+    IS_SLOT = 11  # the key is another slot's number
+    IS_NOT_SLOT = 12
 
 
 class Step(NamedTuple):
@@ -58,6 +59,7 @@ READS: dict[int, Callable[[Any, Any], Any]] = {
     Read.ATTRIBUTE: lambda value, key: getattr(value, key, MISSING),
     Read.ITEM: lambda value, key: dict.get(value, key, MISSING) if isinstance(value, dict) else value[key],
     Read.NAMESPACE: lambda value, key: object.__getattribute__(value, "__dict__"),
+    Read.FIELD: lambda value, key: key.__get__(value),
     Read.APPLY: lambda value, key: key(value),
     Read.ASK: lambda value, key: key(),
 }

@@ -46,6 +46,10 @@ class Recorder:
     def attribute(self, source: Source, name: str) -> Source:
         return self.read(Read.ATTRIBUTE, source, name, f"{source.name}.{name}")
 
+    def field(self, source: Source, cls: type, name: str) -> Source:
+        """An attribute that a class written in C defines, and that always has a value."""
+        return self.read(Read.FIELD, source, vars(cls)[name], f"{source.name}.{name}")
+
     def require(self, check: Check, source: Source, key: Any) -> None:
         if source.slot not in self._constant_slots or check is Check.IS_NOT_SLOT:
             self._steps.setdefault((check, source.slot, id(key)), Step(check, source.slot, key))

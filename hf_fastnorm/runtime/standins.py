@@ -13,7 +13,7 @@ from .recorder import Source
 if TYPE_CHECKING:
     from .watcher import Watcher
 
-NO_SLOT = -1  # of a tensor that the code has computed
+NO_SLOT = -1  # of a tensor or an object that the code itself has made
 
 _ARITHMETIC = (
     "add",
@@ -58,11 +58,15 @@ class StandIn:
     def __getattribute__(self, name: str) -> Any:
         return role_of(self).watcher.attribute(self, name)
 
-    def __setattr__(self, name: str, value: Any = None) -> None:
-        watcher, source, _ = role_of(self)
-        watcher.refuse(f"it changes `{source.name}.{name}`")
+    def __setattr__(self, name: str, value: Any) -> None:
+        watcher, source, probe = role_of(self)
+        if source.slot != NO_SLOT or probe is not None:
+            watcher.refuse(f"it changes `{source.name}.{name}`")
+        watcher.special_method(self, "__setattr__", (name, value))
 
-    __delattr__ = __setattr__
+    def __delattr__(self, name: str) -> None:
+        watcher, source, _ = role_of(self)
+        watcher.refuse(f"it deletes `{source.name}.{name}`")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return role_of(self).watcher.call(self, args, kwargs)

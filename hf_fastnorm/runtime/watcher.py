@@ -127,13 +127,13 @@ class Watcher:
     def call(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return calls.call(self, callee, args, kwargs)
 
-    def special_method(self, owner: StandIn, name: str, args: tuple[Any, ...]) -> Any:
+    def special_method(self, owner: StandIn, name: str, args: tuple[Any, ...], kwargs: Any = None) -> Any:
         source = role_of(owner).source
         cls = type(source.value)
         method = attributes.find_in_class(self, cls, name)
         if method is None:
             if name == "__bool__":
-                return attributes.find_in_class(self, cls, "__len__") is None or len(owner) > 0  # type: ignore[arg-type]
+                return attributes.find_in_class(self, cls, "__len__") is None or len(owner) > 0
             if name in BINARY_METHODS:
                 return NotImplemented
             self.refuse(f"it uses `{source.name}` in a way that a {cls.__name__} does not support")
@@ -142,7 +142,7 @@ class Watcher:
             self.recorder.pin(method)
             self.compares_identities = True
             return getattr(object, name)(owner, *args)
-        return attributes.bind(self, method, owner, cls)(*args)
+        return attributes.bind(self, method, owner, cls)(*args, **kwargs or {})
 
     @staticmethod
     def is_pinned(value: Any) -> bool:
@@ -231,6 +231,8 @@ def _is_immutable(value: Any) -> bool:
 
 def _unwrapped(value: Any) -> Any:
     if type(value) is StandIn:
-        _, source, probe = role_of(value)
+        watcher, source, probe = role_of(value)
+        if probe is None and source.slot == NO_SLOT:
+            watcher.refuse("it returns a module that it has made")
         return source.value if probe is None else probe
     return value.whole() if type(value) is Shape else value
