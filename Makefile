@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := setup.cfg setup.py constraints.txt $(wildcard csrc/*.h csrc/cpu/* csrc/host/*)
 # The tests that meet Transformers. They run on its oldest supported version too.
-PATCHING_TESTS := $(addprefix tests/test_,$(addsuffix .py,models model_types recognition fusion patching))
+PATCHING_TESTS := $(addprefix tests/test_,$(addsuffix .py,models model_types recognition fusion patching attaching))
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	--kernel-name 'regex=^(rms_norm|layer_norm|rms_backward|column_sums)$$'
 

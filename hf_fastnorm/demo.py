@@ -36,6 +36,8 @@ def load(name: str, device: torch.device, dtype: torch.dtype | None) -> tuple[An
             else transformers.AutoModel
         )
     model = loader.from_pretrained(name, dtype=dtype or "auto")
+    if getattr(model, "use_kernels", False):
+        model.use_kernels = False  # the comparison is with the model's own PyTorch code
     if model.main_input_name != "input_ids":
         raise ValueError(f"it takes {model.main_input_name}, not text: call patch_model and verify on it in Python")
     try:
