@@ -31,8 +31,14 @@ struct Step {
   PyObject* expected = nullptr;  // most reads must give one known object, so that check is folded into them
 };
 
+// A dict that is known beforehand, and what it must hold under a key: MISSING, more often than not.
+struct Entry {
+  PyObject *dict, *key, *expected;
+};
+
 // It borrows its objects from a tuple that is kept beside it, where the cycle collector can see them.
 struct Guard {
+  std::vector<Entry> entries;  // half of all steps are of this kind, and need nothing from the others
   std::vector<Step> steps;
   std::vector<PyObject*> known;  // for each slot its constant or expected value, or else null
   std::vector<int> operand_slots;
@@ -103,7 +109,6 @@ Owned field(PyObject* owner, PyObject* descriptor) {
 // False, perhaps with an error set, if a read or a check fails.
 bool run(const Step& step, Slots& slots, PyObject* missing) {
   PyObject *value = slots[step.slot], *key = step.key;
-  if (step.action == kItem && step.expected) return item(value, key, missing) == step.expected;  // by far the commonest
   Owned read;
   // clang-format off
   switch (step.action) {
@@ -127,14 +132,20 @@ bool run(const Step& step, Slots& slots, PyObject* missing) {
   return true;
 }
 
-// `slots` holds the function and its arguments.
-PyObject* evaluate(const Guard& guard, Slots& slots) {
+// `slots` holds the function and its arguments. The operands come after the items of `first`, if that is not null.
+PyObject* evaluate(const Guard& guard, Slots& slots, PyObject* first = nullptr) {
+  for (const auto& [dict, key, expected] : guard.entries) {
+    PyObject* found = PyDict_GetItemWithError(dict, key);
+    if ((found ? found : guard.missing) != expected) return none_unless_interrupted();
+  }
   for (const Step& step : guard.steps) {
     if (!run(step, slots, guard.missing)) return none_unless_interrupted();
   }
-  PyObject* operands = PyTuple_New(guard.operand_slots.size());
-  for (std::size_t index = 0; operands && index < guard.operand_slots.size(); ++index) {
-    PyTuple_SetItem(operands, index, Py_NewRef(slots[guard.operand_slots[index]]));
+  const Py_ssize_t given = first ? PyTuple_Size(first) : 0, all = given + guard.operand_slots.size();
+  PyObject* operands = PyTuple_New(all);
+  for (Py_ssize_t index = 0; operands && index < all; ++index) {
+    PyObject* operand = index < given ? PyTuple_GetItem(first, index) : slots[guard.operand_slots[index - given]];
+    PyTuple_SetItem(operands, index, Py_NewRef(operand));
   }
   return operands;
 }
@@ -168,6 +179,11 @@ void append(Guard& guard, Step step) {
   Step* last = guard.steps.empty() ? nullptr : &guard.steps.back();
   if (step.action == kIs && last && last->action < kIs && last->target == step.slot && !last->expected) {
     guard.known[step.slot] = last->expected = step.key;
+    PyObject* container = guard.known[last->slot];
+    if (last->action == kItem && container && PyDict_CheckExact(container) && PyUnicode_CheckExact(last->key)) {
+      guard.entries.push_back({container, last->key, last->expected});
+      guard.steps.pop_back();
+    }
     return;
   }
   if (step.action < kIs) {
@@ -209,11 +225,11 @@ PyObject* compile_guard(PyObject*, PyObject* parameters) {
   return pair ? PyCFunction_NewEx(&operands_method, pair.get(), nullptr) : nullptr;
 }
 
-Owned guarded_operands(PyObject* compiled, PyObject* const* given, Py_ssize_t count) {
+Owned guarded_operands(PyObject* compiled, PyObject* const* given, Py_ssize_t count, PyObject* first) {
   if (PyCFunction_GetFunction(compiled) != operands_method.ml_meth) return Owned(out_of_date());
   const Guard& guard = guard_in(PyCFunction_GetSelf(compiled));
   if (count != 1 + guard.argument_count || PyTuple_Size(guard.keywords)) return Owned(Py_NewRef(Py_None));
   Slots slots(guard.known);
   for (Py_ssize_t index = 0; index < count; ++index) slots.fill(index, share(given[index]));
-  return Owned(evaluate(guard, slots));
+  return Owned(evaluate(guard, slots, first));
 }

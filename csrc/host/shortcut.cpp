@@ -1,5 +1,7 @@
 #include "shortcut.h"
 
+#include <array>
+
 #include "../cpu/job.h"
 #include "guard.h"
 
@@ -7,8 +9,9 @@ namespace {
 
 // `Shortcuts` and `Shortcut` in patching/shortcut.py.
 enum ShortcutsField { kGuard, kArgumentCount, kInputCount, kModeProbes, kRecent, kShortcutsFields };
-enum ShortcutField { kModes, kMatches, kRun, kLabel, kShortcutFields };
+enum ShortcutField { kModes, kMatches, kRun, kAttach, kLabel, kShortcutFields };
 constexpr Py_ssize_t kMostArguments = 2;  // of a norm's `forward`, after the module
+constexpr Py_ssize_t kModeCount = 4;      // MODE_PROBES in backends/routing.py
 
 bool is_tuple_of(PyObject* object, Py_ssize_t size) {
   return PyTuple_Check(object) && PyTuple_GET_SIZE(object) == size;
@@ -25,21 +28,19 @@ Owned operands_for(PyObject* shortcuts, PyObject* module, PyObject* inputs) {
 
   PyObject* call[2 + kMostArguments] = {forward.get(), module};
   for (Py_ssize_t index = 0; index < arguments; ++index) call[2 + index] = PyTuple_GET_ITEM(inputs, index);
-  Owned parameters = guarded_operands(PyTuple_GET_ITEM(shortcuts, kGuard), call, 2 + arguments);
-  if (!parameters || parameters.get() == Py_None) return parameters;
-  return Owned(PySequence_Concat(inputs, parameters.get()));
+  return guarded_operands(PyTuple_GET_ITEM(shortcuts, kGuard), call, 2 + arguments, inputs);
 }
 
+using Modes = std::array<Owned, kModeCount>;
+
 // If not, an error may be set.
-bool serves(PyObject* shortcut, PyObject* mode_probes, PyObject* tensors) {
-  const Owned alike(PyObject_Call(PyTuple_GET_ITEM(shortcut, kMatches), tensors, nullptr));
-  if (alike.get() != Py_True) return false;
-  PyObject* modes = PyTuple_GET_ITEM(shortcut, kModes);
-  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(mode_probes); ++index) {
-    const Owned mode(PyObject_CallNoArgs(PyTuple_GET_ITEM(mode_probes, index)));
-    if (!mode || PyObject_RichCompareBool(mode.get(), PyTuple_GET_ITEM(modes, index), Py_EQ) != 1) return false;
+bool serves(PyObject* shortcut, const Modes& modes, PyObject* tensors) {
+  for (Py_ssize_t index = 0; index < kModeCount; ++index) {
+    PyObject *mode = modes[index].get(), *needed = PyTuple_GET_ITEM(PyTuple_GET_ITEM(shortcut, kModes), index);
+    if (mode != needed && PyObject_RichCompareBool(mode, needed, Py_EQ) != 1) return false;
   }
-  return true;
+  const Owned alike(PyObject_Call(PyTuple_GET_ITEM(shortcut, kMatches), tensors, nullptr));
+  return alike.get() == Py_True;
 }
 
 // Calls the C function itself, since an exception must not unwind through the interpreter's frames.
@@ -55,9 +56,18 @@ PyObject* call_check(PyObject* check, PyObject* tensors) {
 PyMethodDef check_method = {"check", call_check, METH_VARARGS, nullptr};
 
 bool count_call(PyObject* calls, PyObject* label) {
-  PyObject* before = PyDict_GetItem(calls, label);
+  PyObject* before = PyDict_GetItemWithError(calls, label);
   const Owned after(PyLong_FromLongLong(before ? PyLong_AsLongLong(before) + 1 : 1));
   return after && PyDict_SetItem(calls, label, after.get()) == 0;
+}
+
+PyObject* take(PyObject* shortcut, PyObject* tensors, PyObject* calls) {
+  Owned results(PyObject_CallOneArg(PyTuple_GET_ITEM(shortcut, kRun), tensors));
+  if (!results || results.get() == Py_None) return results.release();
+  if (!count_call(calls, PyTuple_GET_ITEM(shortcut, kLabel))) return nullptr;
+  PyObject* attach = PyTuple_GET_ITEM(shortcut, kAttach);
+  return attach == Py_None ? results.release()
+                           : PyObject_CallFunctionObjArgs(attach, tensors, results.get(), calls, nullptr);
 }
 
 }  // namespace
@@ -100,14 +110,20 @@ PyObject* take_shortcut(PyObject*, PyObject* const* arguments, Py_ssize_t count)
   Owned tensors = operands_for(shortcuts, module, inputs);
   if (!tensors || tensors.get() == Py_None) return tensors.release();
 
+  PyObject* probes = PyTuple_GET_ITEM(shortcuts, kModeProbes);
+  if (!is_tuple_of(probes, kModeCount)) return out_of_date();
+  Modes modes;
+  for (Py_ssize_t index = 0; index < kModeCount; ++index) {
+    modes[index].reset(PyObject_CallNoArgs(PyTuple_GET_ITEM(probes, index)));
+    if (!modes[index]) return nullptr;
+  }
+
   PyObject* recent = PyTuple_GET_ITEM(shortcuts, kRecent);
   for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(recent) && !PyErr_Occurred(); ++index) {
     PyObject* shortcut = PyTuple_GET_ITEM(recent, index);
     if (!is_tuple_of(shortcut, kShortcutFields)) return out_of_date();
-    if (serves(shortcut, PyTuple_GET_ITEM(shortcuts, kModeProbes), tensors.get())) {
-      Owned results(PyObject_CallOneArg(PyTuple_GET_ITEM(shortcut, kRun), tensors.get()));
-      const bool ran = results && results.get() != Py_None;
-      return ran && !count_call(calls, PyTuple_GET_ITEM(shortcut, kLabel)) ? nullptr : results.release();
+    if (serves(shortcut, modes, tensors.get())) {
+      return take(shortcut, tensors.get(), calls);
     }
   }
   return none_unless_interrupted();

@@ -24,7 +24,7 @@ FALLBACK = "original code: "
 MOST_ROUTES = 1024
 MODE_PROBES: tuple[Callable[[], int], ...] = (
     is_grad_enabled,
-    partial(getattr, forward_ad, "_current_level"),
+    partial(vars(forward_ad).__getitem__, "_current_level"),
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
 )

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..backends import native
 from ..backends.routing import MODE_PROBES, Route
+from ..runtime.checkpoints import saving_hooks
 from ..runtime.guard import Guard
 
 MOST_SHORTCUTS = 4  # the Q and K norms of a prompt and of a decoding step
@@ -24,6 +26,7 @@ class Shortcut(NamedTuple):
     modes: tuple[int, ...]  # what the mode probes must give
     matches: Callable[..., bool]
     run: Callable[[Sequence[Tensor]], list[Tensor] | None]
+    attach: Callable[..., list[Tensor]] | None
     label: str
 
 
@@ -40,12 +43,18 @@ class Shortcuts(NamedTuple):
 def with_route(known: Shortcuts | None, route: Route, guard: Guard, input_count: int) -> Shortcuts | None:
     """`known`, and a shortcut for this route if it can have one."""
     recent = known.recent if known else ()
-    if route.run is None or route.modes is None or route.attach is not None:
+    if route.run is None or route.modes is None:
         return known
     if any(shortcut.run is route.run for shortcut in recent):
         return known
-    recent = (Shortcut(route.modes, route.matches, route.run, route.label), *recent)[:MOST_SHORTCUTS]
+    matches = route.matches if route.attach is None else partial(_matches_outside_checkpoints, route.matches)
+    recent = (Shortcut(route.modes, matches, route.run, route.attach, route.label), *recent)[:MOST_SHORTCUTS]
     return Shortcuts(guard.operands, guard.argument_count - 1, input_count, MODE_PROBES, recent)
+
+
+def _matches_outside_checkpoints(matches: Callable[..., bool], *tensors: Tensor) -> bool:
+    """Inside one, a call that saves tensors must go into its journal."""
+    return saving_hooks() is None and matches(*tensors)
 
 
 # Gives the results and counts the call, or gives None, having run nothing.

@@ -123,7 +123,10 @@ def _call_dict_method(watcher: Watcher, method: str, mapping: StandIn, *args: An
         is_there = entry.value is not MISSING
         if is_there and method != "__contains__":
             return watcher.stand_in(entry)
-        recorder.require(Check.IS_NOT_SLOT if is_there else Check.IS_SLOT, entry, recorder.constant(MISSING).slot)
+        if is_there:
+            recorder.require(Check.IS_NOT_SLOT, entry, recorder.constant(MISSING).slot)
+        else:
+            recorder.pin(entry)
         if method != "__getitem__":
             return is_there if method == "__contains__" else (*args, None)[1]
         if attributes.find_in_class(watcher, type(source.value), "__missing__") is None:

@@ -24,10 +24,8 @@ from .guard import Check, Guard, Read
 from .recorder import Recorder, Source
 from .standins import BINARY_METHODS, NO_SLOT, Role, Shape, StandIn, map_nested, role_of
 
-_IMMUTABLE = {
-    *(type(None), type(...), type(NotImplemented), bool, int, float, str, bytes),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-}
+_UNIQUE = {type(None), type(...), type(NotImplemented), bool, torch.dtype, torch.layout}  # equal only if identical
+_IMMUTABLE = {*_UNIQUE, int, float, str, bytes, torch.device, torch.memory_format}
 LONGEST_SEQUENCE = 256  # a longer list or tuple would make the guard slow
 
 
@@ -157,7 +155,7 @@ class Watcher:
     def _new_stand_in(self, source: Source, stored: bool) -> Any:
         recorder, value, kind = self.recorder, source.value, type(source.value)
         if _is_immutable(value):
-            recorder.require(Check.SAME, source, value)
+            recorder.require(Check.IS if kind in _UNIQUE else Check.SAME, source, value)
             self._values += [source] * stored
             return value
         if issubclass(kind, Tensor):
