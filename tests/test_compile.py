@@ -103,6 +103,7 @@ def test_inductors_cpp_wrapper():
     code = """
         import torch
         from hf_fastnorm import compile, direct, ops
+        from hf_fastnorm.bits import same_bits
 
         def norms(x, other):
             return ops.rms_norm(x), ops.rms_norm(other), other * torch.rsqrt(other.pow(2).mean(-1, keepdim=True) + 1e-6)
@@ -110,7 +111,7 @@ def test_inductors_cpp_wrapper():
         x, other, seed = torch.randn(4, 64).bfloat16().requires_grad_(), torch.randn(4, 64), torch.randn(4, 64)
         both = [norms(x, other), torch.compile(norms, backend=compile.backend, options={"cpp_wrapper": True})(x, other)]
         both = [(*outputs, *torch.autograd.grad(outputs[0], x, seed.bfloat16())) for outputs in both]
-        print(all(map(torch.equal, *both)), compile.replaced_norms(), direct.calls["cpu"], direct.calls["cpu backward"])
+        print(all(map(same_bits, *both)), compile.replaced_norms(), direct.calls["cpu"], direct.calls["cpu backward"])
     """
     assert run_python(code).split() == ["True", "1", "5", "2"]
 

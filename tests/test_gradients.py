@@ -11,6 +11,7 @@ from support import (
     eager_rms_norm,
     randn,
     randomise_norms,
+    served_by,
     with_patched_copy,
 )
 from torch import nn
@@ -165,7 +166,9 @@ def test_second_derivatives(device, kind):
 
     leaves = [learning(*shape, device=device) for shape in ((4, 64), (4, 64), (64,))]
     ours = ops.add_rms_norm if kind == "rms" else ops.add_layer_norm
+    before = direct.calls[device]
     torch.testing.assert_close(second(ours), second(eager), rtol=1e-4, atol=1e-3)
+    assert direct.calls[device] == before + 1
 
 
 def test_only_the_input_and_one_float_a_row_are_saved(device):
@@ -189,7 +192,8 @@ def test_the_gradient_of_the_sum_includes_the_path_through_the_norm(device, func
 
     x, weight, found = learning(4, 64, device=device), learning(64, device=device), []
     for each in (function, eager):
-        output, total = each(x, x.flip(0), weight)
+        with served_by(device, count=int(each is function)):
+            output, total = each(x, x.flip(0), weight)
         found.append(torch.autograd.grad((output * total).sum(), total))
         assert not each(x.detach(), x.detach(), weight)[1].requires_grad
     assert_same(*found)

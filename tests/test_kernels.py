@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support import DTYPES, ROUNDINGS, assert_same, eager_layer_norm, eager_rms_norm, randn, served_by
 
 from hf_fastnorm import ops
+from hf_fastnorm.bits import same_bits
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -219,8 +220,8 @@ def test_batch_invariance(target, width):
         with served_by(backend, count=7):
             whole = norm(x, weight, numerics="batch_invariant", backend=backend)
             for part in (slice(7, 8), slice(1, 3), slice(2, 7), slice(9, 18), slice(3, 103)):
-                assert torch.equal(norm(x[part], weight, numerics="batch_invariant", backend=backend), whole[part])
-            assert torch.equal(norm(x.T.contiguous().T, weight, numerics="batch_invariant", backend=backend), whole)
+                assert same_bits(norm(x[part], weight, numerics="batch_invariant", backend=backend), whole[part])
+            assert same_bits(norm(x.T.contiguous().T, weight, numerics="batch_invariant", backend=backend), whole)
         torch.testing.assert_close(whole, norm(x, weight))
 
 

@@ -21,6 +21,8 @@ NOT_ALL_ON_KERNELS = {
     "inkling_text": "not the innermost",  # norms a transposed tensor, which eager sums in another order
     "inkling2_loop_text": "not the innermost|no known recipe",  # the same, and an L2 norm
 }
+NONE_ON_KERNELS = {"ibert"}
+NO_EXACT_BACKWARD = {"cohere", "cohere2"}  # their LayerNorm is written out
 if Version(transformers.__version__) < Version("5"):
     NOT_ALL_ON_KERNELS["gemma3n_text"] = "no known recipe"  # divides by the square root there
 
@@ -44,10 +46,10 @@ def test_outputs(model_type, dtype, device):
 
     reasons = left_alone(model)
     if model_type in NOT_ALL_ON_KERNELS:
-        assert all(re.search(NOT_ALL_ON_KERNELS[model_type], reason) for reason in reasons), reasons
+        assert reasons and all(re.search(NOT_ALL_ON_KERNELS[model_type], reason) for reason in reasons), reasons
     else:
         assert not reasons
-        assert any(label.startswith(device) for label in all_calls(model))
+    assert any(label.startswith(device) for label in all_calls(model)) or model_type in NONE_ON_KERNELS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
@@ -68,8 +70,8 @@ def test_gradients(model_type, dtype):
         pytest.skip(f"the stock model does not train: {error}")
     assert_same(gradients(patched), expected)
     calls = all_calls(patched)
-    assert (
-        not calls
-        or any(label.startswith("cpu") for label in calls)
-        or all("no exact backward" in label for label in calls)
-    )
+    on_kernels = any(label.startswith("cpu") for label in calls)
+    if model_type in NO_EXACT_BACKWARD:
+        assert calls and all("no exact backward" in label for label in calls), calls
+    else:
+        assert on_kernels or model_type in NONE_ON_KERNELS, calls

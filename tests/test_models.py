@@ -14,6 +14,7 @@ from support import (
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from hf_fastnorm import report
+from hf_fastnorm.bits import same_bits
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -77,7 +78,7 @@ def test_batch_invariant_numerics(target):
     stock, patched = with_patched_copy(small_model("llama", device=device), numerics="batch_invariant", backend=backend)
     torch.testing.assert_close(patched(tokens(device)).logits, stock(tokens(device)).logits)
     x = torch.randn(40, 192, device=device)
-    assert torch.equal(patched.model.norm(x[3:4]), patched.model.norm(x)[3:4])
+    assert same_bits(patched.model.norm(x[3:4]), patched.model.norm(x)[3:4])
     assert_on_kernels(patched, backend)
 
 

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache, partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_compiling, is_exporting
-from torch.nn.modules import module as torch_module
+from torch.nn.modules.module import (
+    _global_backward_hooks,
+    _global_backward_pre_hooks,
+    _global_forward_hooks,
+    _global_forward_pre_hooks,
+)
 
 from .configurations import Configuration
 from .norm import ADDED, ADDED_KEEPING_SUM, NOT_FUSED, PLAIN, NormPatch, Options
@@ -18,12 +24,6 @@ from .shortcut import take_shortcut
 
 MOST_FORWARDS = 1024  # that are kept for sharing
 
-_GLOBAL_HOOKS = (
-    torch_module._global_forward_hooks,
-    torch_module._global_forward_pre_hooks,
-    torch_module._global_backward_hooks,
-    torch_module._global_backward_pre_hooks,
-)
 _CALL, _CALL_IMPL = nn.Module._wrapped_call_impl, nn.Module._call_impl
 
 
@@ -73,8 +73,9 @@ def _block_forward(source: Callable[..., Any], norms: frozenset[str]) -> Callabl
         module = patch.module()
         function = type(module).forward
         if not is_compiling() and patch.active:
-            # The class's `forward` may have been replaced, or the class itself, as FSDP2 does.
-            function = (rewritten if function is source else _rewritten(function, norms)).current()
+            check, fused = rewritten.latest
+            # The code may have been reloaded or replaced, or the module's class, as FSDP2 does.
+            function = fused if check(function, (), {}) is not None else _rewritten(function, norms).current()
         elif is_exporting():
             _restore_path(module)
         return function(module, *args, **kwargs)
@@ -114,19 +115,24 @@ def _name_by_first_path(context: Any) -> None:
 
 def add_norm(a: Any, b: Any, module: Any, keeps_sum: bool) -> Any:
     """`module(a + b)` and, if `keeps_sum`, `a + b`. Rewritten `forward`s call this."""
-    state = getattr(module, "__dict__", {})
+    state = module.__dict__ if isinstance(module, nn.Module) else {}
     if not is_compiling() and (patch := state.get(STATE)) and patch.active and WHOLE_FORWARD in patch.regions:
-        norm, cls = patch.regions[WHOLE_FORWARD], type(module)
+        norm, cls, forward = patch.regions[WHOLE_FORWARD], type(module), state.get("forward")
+        # Calling the module would do more than run our `forward`. Spelled out, since this is the hot path.
         if (
-            state["_forward_hooks"]
+            type(forward) is not MethodType
+            or forward.__self__ is not patch
+            or state["_forward_hooks"]
             or state["_forward_pre_hooks"]
             or state["_backward_hooks"]
             or state["_backward_pre_hooks"]
-            or getattr(state.get("forward"), "__self__", None) is not patch
+            or _global_forward_hooks
+            or _global_forward_pre_hooks
+            or _global_backward_hooks
+            or _global_backward_pre_hooks
+            or "_compiled_call_impl" in state
             or cls.__call__ is not _CALL
             or cls._call_impl is not _CALL_IMPL
-            or module._compiled_call_impl
-            or any(_GLOBAL_HOOKS)
         ):
             norm.calls[NOT_FUSED + "the norm has hooks or is offloaded"] += 1
         else:

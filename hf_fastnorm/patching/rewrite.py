@@ -6,6 +6,7 @@ import __future__
 import ast
 import copy
 import dis
+import itertools
 import linecache
 import threading
 from bisect import bisect_left
@@ -14,6 +15,7 @@ from functools import WRAPPER_ASSIGNMENTS, lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from ..runtime.guard import Check, Guard, Read, Step
 from .fuse import FUSED, fuse_function
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
@@ -21,15 +23,12 @@ _SCOPE_FLAGS = 0x10 | 0x40 | 0x8000000  # CO_NESTED, CO_NOFREE, CO_METHOD: they 
 _lock = threading.RLock()  # in some releases of Python 3.11 and 3.12, `ast` is not safe in two threads at once
 
 
-class _Original(NamedTuple):
-    """What a function's copy does not share with it. Globals and the other cells are shared."""
+class _Layer(NamedTuple):
+    """A function, or one of the decorators' wrappers around it."""
 
-    function: FunctionType
-    code: CodeType
-    defaults: Any
-    keyword_defaults: Any
-    holders: dict[str, CellType]  # in a decorator's wrapper, the cells that hold `wrapped`
+    function: Any
     wrapped: Any
+    holders: dict[str, CellType]  # the cells in which a wrapper holds `wrapped`
 
 
 class Rewritten:
@@ -41,54 +40,54 @@ class Rewritten:
 
     def current(self) -> Any:
         """The copy, or the function itself if nothing fuses or it cannot be rebuilt."""
-        originals, rewritten = self._latest
-        try:
-            for function, code, defaults, keyword_defaults, holders, wrapped in originals:
-                if (
-                    function.__code__ is not code
-                    or function.__defaults__ is not defaults
-                    or function.__kwdefaults__ is not keyword_defaults
-                ):
-                    return self._rewrite()
-                for cell in holders.values():
-                    if cell.cell_contents is not wrapped:
-                        return self._rewrite()
-        except ValueError:  # a cell was emptied
-            return self._rewrite()
-        return rewritten
+        check, function = self.latest
+        return function if check(self._source, (), {}) is not None else self._rewrite()
 
     def _rewrite(self) -> Any:
-        originals = list(_unwrapped(self._source))
+        layers = list(_layers(self._source))
+        guard = _guard(self._source, layers)
         with _lock:
-            rewritten = _fused_copy(originals, self._norms, self._add_norm) or self._source
-        self._latest = originals, rewritten
-        return rewritten
+            function = _fused_copy(layers, self._norms, self._add_norm) or self._source
+        self.latest = guard.operands, function  # one attribute, so that no thread sees half of a change
+        return function
 
 
-def _unwrapped(function: Any) -> Iterator[_Original]:
-    """The function, then the one that it wraps, and so on."""
+def _layers(function: Any) -> Iterator[_Layer]:
+    """From the outermost wrapper inwards."""
     seen = set()
     while isinstance(function, FunctionType) and function not in seen:
         seen.add(function)
         wrapped = getattr(function, "__wrapped__", None)
         holders = {name: cell for name, cell in _cells(function).items() if wrapped and _holds(cell, wrapped)}
-        yield _Original(function, function.__code__, function.__defaults__, function.__kwdefaults__, holders, wrapped)
+        yield _Layer(function, wrapped, holders)
         function = wrapped
 
 
-def _fused_copy(
-    originals: list[_Original], norms: Collection[str], add_norm: Callable[..., Any]
-) -> FunctionType | None:
-    if not originals or originals[-1].wrapped is not None or not all(each.holders for each in originals[:-1]):
+def _guard(source: Any, layers: list[_Layer]) -> Guard:
+    """For what a copy does not share with its original. Globals and the other cells are shared."""
+    owners = [(layer.function, ("__code__", "__defaults__", "__kwdefaults__")) for layer in layers]
+    owners += [(cell, ("cell_contents",)) for layer in layers for cell in layer.holders.values()]
+    steps, slots = [Step(Check.IS, 0, source)], itertools.count(1)
+    for owner, names in owners:
+        steps.append(Step(Read.CONSTANT, 0, owner))
+        owner_slot = next(slots)
+        for name in names:
+            steps.append(Step(Read.FIELD, owner_slot, vars(type(owner))[name]))
+            steps.append(Step(Check.IS, next(slots), getattr(owner, name)))
+    return Guard(steps, 0, (), ())
+
+
+def _fused_copy(layers: list[_Layer], norms: Collection[str], add_norm: Callable[..., Any]) -> FunctionType | None:
+    if not layers or layers[-1].wrapped is not None or not all(each.holders for each in layers[:-1]):
         return None
-    *wrappers, innermost = originals
+    *wrappers, innermost = layers
     code = _fused_code(innermost.function, norms)
     if code is None:
         return None
     inner = _clone(innermost.function, code, {FUSED: CellType(add_norm)})
     # Applying a decorator again could have effects, so its wrapper is copied around the new function instead.
-    for wrapper in reversed(wrappers):
-        outer = _clone(wrapper.function, wrapper.code, dict.fromkeys(wrapper.holders, CellType(inner)))
+    for function, _, holders in reversed(wrappers):
+        outer = _clone(function, function.__code__, dict.fromkeys(holders, CellType(inner)))
         vars(outer)["__wrapped__"], inner = inner, outer
     return inner
 
