@@ -8,7 +8,7 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.nn.modules.module import (
     _global_backward_hooks,
     _global_backward_pre_hooks,
@@ -53,10 +53,11 @@ def _norm_forward(source: Callable[..., Any]) -> Callable[..., Any]:
         if type(patch) is not Patch:
             return _called_on_module(patch, args, kwargs)
         module = patch.module()
-        if not is_compiling() and patch.active:
+        if not is_dynamo_compiling() and patch.active:
             norm = patch.regions[WHOLE_FORWARD]
             results = None if kwargs else take_shortcut(norm.shortcuts[PLAIN], module, args, norm.calls)
-            if results or (results := norm.call(module, args, kwargs)):
+            # `is_compiling` also covers other tracers, but costs more. Their tensors never take a shortcut.
+            if results or (not is_compiling() and (results := norm.call(module, args, kwargs))):
                 return results[0]
         return type(module).forward(module, *args, **kwargs)
 
@@ -72,7 +73,7 @@ def _block_forward(source: Callable[..., Any], norms: frozenset[str]) -> Callabl
             return _called_on_module(patch, args, kwargs)
         module = patch.module()
         function = type(module).forward
-        if not is_compiling() and patch.active:
+        if not is_dynamo_compiling() and patch.active:
             check, fused = rewritten.latest
             # The code may have been reloaded or replaced, or the module's class, as FSDP2 does.
             function = fused if check(function, (), {}) is not None else _rewritten(function, norms).current()
@@ -116,7 +117,7 @@ def _name_by_first_path(context: Any) -> None:
 def add_norm(a: Any, b: Any, module: Any, keeps_sum: bool) -> Any:
     """`module(a + b)` and, if `keeps_sum`, `a + b`. Rewritten `forward`s call this."""
     state = module.__dict__ if isinstance(module, nn.Module) else {}
-    if not is_compiling() and (patch := state.get(STATE)) and patch.active and WHOLE_FORWARD in patch.regions:
+    if not is_dynamo_compiling() and (patch := state.get(STATE)) and patch.active and WHOLE_FORWARD in patch.regions:
         norm, cls, forward = patch.regions[WHOLE_FORWARD], type(module), state.get("forward")
         # Calling the module would do more than run our `forward`. Spelled out, since this is the hot path.
         if (
@@ -137,8 +138,8 @@ def add_norm(a: Any, b: Any, module: Any, keeps_sum: bool) -> Any:
             norm.calls[NOT_FUSED + "the norm has hooks or is offloaded"] += 1
         else:
             form, inputs = ADDED_KEEPING_SUM if keeps_sum else ADDED, (a, b)
-            results = take_shortcut(norm.shortcuts[form], module, inputs, norm.calls) or norm.run(module, form, inputs)
-            if results:
+            results = take_shortcut(norm.shortcuts[form], module, inputs, norm.calls)
+            if results or (not is_compiling() and (results := norm.run(module, form, inputs))):
                 return results if keeps_sum else (results[0], None)
     total = a + b
     return module(total), total
