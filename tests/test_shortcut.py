@@ -44,6 +44,7 @@ def warm(device, no_grad):
     stock, patched = with_patched_copy(randomise_norms(Norm()).to(device))
     x = randn(4, 64, device=device)
     patched(x)
+    assert all_calls(patched) == {device: 1}
     return stock, patched, x
 
 
@@ -181,7 +182,7 @@ def test_tensors_without_sizes_or_strides_do_not_abort(extension):
         import sys, torch
         if sys.argv[1] == "False":
             sys.modules["hf_fastnorm._native"] = None
-        from hf_fastnorm import ops, patch_model
+        from hf_fastnorm import ops, patch_model, report
         from hf_fastnorm.backends import routing
 
         def outcome(function, x):
@@ -205,6 +206,7 @@ def test_tensors_without_sizes_or_strides_do_not_abort(extension):
             norm(x), norm(x), ops.rms_norm(x, norm.weight)
             assert outcome(norm, tensor) == outcome(lambda x: type(norm).forward(norm, x), tensor)
             outcome(lambda x: ops.rms_norm(x, norm.weight), tensor)
-        print("survived")
+        print("survived", report(norm).patched[""])
     """
-    assert "survived" in run_python(code, extension)
+    printed = run_python(code, extension)
+    assert "survived" in printed and ("cpu x" in printed) == extension

@@ -13,6 +13,7 @@ from support import (
     assert_same,
     randn,
     randomise_norms,
+    served_by,
     small_model,
     tokens,
     with_patched_copy,
@@ -110,6 +111,8 @@ def test_checkpointing_with_a_mode_in_one_pass(model_type, watched_pass, mode, d
     stock, patched = with_patched_copy(small_model(model_type, torch.bfloat16, device))
     assert_same(gradients(patched), gradients(stock))
     assert (all_calls(patched)[device] > 0) == (watched_pass == "backward")
+    patched(tokens(device))
+    assert all_calls(patched)[device]  # so only the mode kept the kernels from running
 
 
 @pytest.mark.parametrize("watched_pass", [0, 1])
@@ -121,7 +124,8 @@ def test_checkpointed_ops_with_a_mode_in_one_pass(watched_pass, device):
         output = checkpoint(ops.rms_norm, x, weight, use_reentrant=False)
     with modes[1]:
         found = torch.autograd.grad(output.sum(), (x, weight))
-    assert_same(found, torch.autograd.grad(ops.rms_norm(x, weight).sum(), (x, weight)))
+    with served_by(device, count=2):  # forward and backward
+        assert_same(found, torch.autograd.grad(ops.rms_norm(x, weight).sum(), (x, weight)))
 
 
 NORMS = [

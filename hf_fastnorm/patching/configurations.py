@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import nn
@@ -37,7 +38,8 @@ def _group(class_and_shapes: Hashable) -> list[Configuration]:
 def shared_with(module: nn.Module) -> list[Configuration]:
     """The configurations of modules with this one's class and shapes, the newest first."""
     shapes = tuple((name, tensor.shape) for name, tensor in own_tensors(module).items() if not tensor.is_nested)
-    return _group((type(module), shapes))
+    cls: Any = type(module)  # mypy does not see that a class of modules can be hashed
+    return _group((cls, shapes))
 
 
 def configuration_for(module: nn.Module, guard: Guard) -> Configuration:

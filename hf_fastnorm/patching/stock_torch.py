@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import os
 from types import FunctionType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_USED_BY_THE_REFERENCE = {
+_USED_BY_THE_REFERENCE: dict[Any, tuple[str, ...]] = {
     torch: ("layer_norm", "rms_norm", "rsqrt", "sigmoid"),
     torch._C._nn: ("silu",),
     F: ("layer_norm", "rms_norm", "silu"),

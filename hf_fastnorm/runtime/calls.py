@@ -56,6 +56,7 @@ def call(watcher: Watcher, callee: StandIn, args: tuple[Any, ...], kwargs: dict[
     source = role_of(callee).source
     recorder, function, kind = watcher.recorder, source.value, type(source.value)
     if handler := _HANDLERS.get(id(function)):
+        recorder.pin(source)
         return handler(watcher, *args, **kwargs)
     if tensors.is_operation(function):
         return tensors.operate(watcher, recorder.pin(source), args, kwargs)
