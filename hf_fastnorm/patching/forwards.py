@@ -35,7 +35,8 @@ def norm_patch(cls: type[nn.Module], options: Options, configuration: Configurat
 def block_patch(cls: type[nn.Module], norms: frozenset[str]) -> Patch:
     """For a module whose `forward` adds a residual just before one of these norms."""
     described = {"fused_norms": sorted(norms)}
-    return Patch(_block_forward(cls.forward, norms), {}, described, partial(block_patch, cls, norms))
+    remake = partial(block_patch, cls, norms)
+    return Patch(_block_forward(cls.forward), {}, described, remake, _rewritten(cls.forward, norms))
 
 
 def has_add_to_fuse(cls: type[nn.Module], norms: frozenset[str]) -> bool:
@@ -47,6 +48,7 @@ def norm_of(module: nn.Module) -> NormPatch | None:
     return None if patch is None else patch.regions.get(WHOLE_FORWARD)
 
 
+# These take all that they need from the patch: in torch 2.11, Dynamo cannot read the closure of such a method.
 @lru_cache(MOST_FORWARDS)
 def _norm_forward(source: Callable[..., Any]) -> Callable[..., Any]:
     def forward(patch: Patch, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,18 +67,19 @@ def _norm_forward(source: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @lru_cache(MOST_FORWARDS)
-def _block_forward(source: Callable[..., Any], norms: frozenset[str]) -> Callable[..., Any]:
-    rewritten = _rewritten(source, norms)
-
+def _block_forward(source: Callable[..., Any]) -> Callable[..., Any]:
     def forward(patch: Patch, /, *args: Any, **kwargs: Any) -> Any:
         if type(patch) is not Patch:
             return _called_on_module(patch, args, kwargs)
         module = patch.module()
         function = type(module).forward
         if not is_dynamo_compiling() and patch.active:
-            check, fused = rewritten.latest
+            check, fused = patch.rewritten.latest
             # The code may have been reloaded or replaced, or the module's class, as FSDP2 does.
-            function = fused if check(function, (), {}) is not None else _rewritten(function, norms).current()
+            if check(function, (), {}) is None:
+                patch.rewritten = _rewritten(function, patch.rewritten.norms)
+                fused = patch.rewritten.current()
+            function = fused
         elif is_exporting():
             _restore_path(module)
         return function(module, *args, **kwargs)

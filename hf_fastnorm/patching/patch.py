@@ -31,8 +31,10 @@ class Patch:
         regions: dict[str, Any],
         described: dict[str, Any],
         remake: Callable[[], Patch],
+        rewritten: Any = None,
     ) -> None:
         self.function = function  # shared by like modules, so that `torch.compile` compiles it once
+        self.rewritten = rewritten  # the class's `forward` with calls of the regions in it, if `function` runs that
         self.regions = regions
         self.described = described  # what a pickle stores
         self.remake = remake  # gives a patch like this one that has not run yet

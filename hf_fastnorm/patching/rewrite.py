@@ -35,7 +35,7 @@ class Rewritten:
     """A function's copy with the adds fused, which follows changes to the function, such as a notebook's reload."""
 
     def __init__(self, source: Any, norms: Collection[str], add_norm: Callable[..., Any]) -> None:
-        self._source, self._norms, self._add_norm = source, norms, add_norm
+        self._source, self.norms, self._add_norm = source, norms, add_norm
         self._rewrite()
 
     def current(self) -> Any:
@@ -47,7 +47,7 @@ class Rewritten:
         layers = list(_layers(self._source))
         guard = _guard(self._source, layers)
         with _lock:
-            function = _fused_copy(layers, self._norms, self._add_norm) or self._source
+            function = _fused_copy(layers, self.norms, self._add_norm) or self._source
         self.latest = guard.operands, function  # one attribute, so that no thread sees half of a change
         return function
 
@@ -65,6 +65,7 @@ def _layers(function: Any) -> Iterator[_Layer]:
 
 def _guard(source: Any, layers: list[_Layer]) -> Guard:
     """For what a copy does not share with its original. Globals and the other cells are shared."""
+    owners: list[tuple[Any, tuple[str, ...]]]
     owners = [(layer.function, ("__code__", "__defaults__", "__kwdefaults__")) for layer in layers]
     owners += [(cell, ("cell_contents",)) for layer in layers for cell in layer.holders.values()]
     steps, slots = [Step(Check.IS, 0, source)], itertools.count(1)
