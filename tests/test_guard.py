@@ -338,6 +338,12 @@ def test_activations_can_be_watched(name, evaluator):
         assert operands[0] is args[1] and operands[1] is args[2] and len(operands) == len(watched.probes)
 
 
+def test_a_module_can_be_made_after_a_compilation(evaluator):
+    x = randn(2, 1, 8)
+    torch.compile(lambda x: x + 1, backend="eager")(x)
+    assert_same(watching(lambda x: ACT2FN["silu"](x), x).result, ACT2FN["silu"](x))
+
+
 def test_a_rotary_function_can_be_watched(evaluator):
     rotary = modeling_llama.apply_rotary_pos_emb
     if isinstance(rotary, nn.Module):

@@ -49,6 +49,8 @@ _OTHER_QUESTIONS = (
     *(torch.get_default_dtype, torch.is_inference_mode_enabled),
     *(_C._is_tracing, _C._get_tracing_state, _C._get_deterministic_algorithms),
 )
+# From the first `torch.compile` on, this is `nn.Module.__init__`. It only adds the module to a weak table.
+_DYNAMOS_INIT = ("torch._dynamo.mutation_guard", "patched_init")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -60,6 +62,9 @@ def call(watcher: Watcher, callee: StandIn, args: tuple[Any, ...], kwargs: dict[
         return handler(watcher, *args, **kwargs)
     if tensors.is_operation(function):
         return tensors.operate(watcher, recorder.pin(source), args, kwargs)
+    if kind is FunctionType and (function.__module__, function.__name__) == _DYNAMOS_INIT:
+        recorder.pin(source)
+        return _initialise_module(watcher, *args, **kwargs)
     if kind is FunctionType:
         return functions.copy_for_call(watcher, source, args, kwargs)(*args, **kwargs)
     if kind is partial:
