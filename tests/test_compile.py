@@ -171,9 +171,9 @@ def test_gradients_through_compiled_operations(device, function):
     ]
     seeds = [torch.randn_like(output) for output in function(*leaves)]
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
-    actual, expected = (
-        torch.autograd.grad(each(*leaves), leaves, seeds, materialize_grads=True) for each in (compiled, function)
-    )
+    with served_by(device, count=2):
+        outputs = [each(*leaves) for each in (compiled, function)]
+    actual, expected = (torch.autograd.grad(each, leaves, seeds, materialize_grads=True) for each in outputs)
     assert_same(actual, expected)
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import ROUNDINGS, assert_same, eager_rms_norm, randn, run_python, served_by, small_model, tokens, unit
 from torch._inductor import config
 
+from hf_fastnorm import direct
 from hf_fastnorm.compile import backend, replaced_norms
 
 
@@ -174,8 +175,10 @@ def test_training_graphs_stay_correct(device, input_learns):
         randn(5, 128, device=device).requires_grad_(input_learns),
         randn(5, 128, device=device),
     )
-    found = []
-    for module, outputs in ((twin, compiled_call(twin, x, residual)[0]), (layer, layer(x, residual))):
+    found, before = [], direct.calls[device]
+    compiled, count = compiled_call(twin, x, residual)
+    assert direct.calls[device] - before == count and (count or input_learns)
+    for module, outputs in ((twin, compiled), (layer, layer(x, residual))):
         loss = sum(output.sin().sum() for output in outputs)
         found.append(torch.autograd.grad(loss, [module.weight, x] if input_learns else [module.weight]))
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
@@ -184,8 +187,10 @@ def test_training_graphs_stay_correct(device, input_learns):
 def test_modes_and_options_work_and_nothing_global_changes(device, no_grad):
     x, before = randn(4, 64, device=device), config.get_config_copy()
     compiled = torch.compile(lambda x: unit(x * 2, 1e-6), backend=backend, mode="reduce-overhead")
+    calls = direct.calls[device]
     for step in range(4):  # on a GPU: warm-up, capture, replays
         assert_same(compiled(x + step), unit((x + step) * 2, 1e-6))
+    assert direct.calls[device] > calls
     with pytest.raises(Exception, match="Unexpected optimization option"):
         compiled_call(lambda x: x + 1, x, options={"no_such_option": 1})
     assert config.get_config_copy() == before

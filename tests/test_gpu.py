@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_fastnorm import direct, ops, report, serving
-from hf_fastnorm.backends import cuda, native, nvrtc
+from hf_fastnorm.backends import cuda, cuda_launch, nvrtc
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
 BACKENDS = ["cuda", "triton"]
@@ -57,11 +58,11 @@ def test_a_green_context(launcher):
         """
         import sys, torch
         from torch.cuda.green_contexts import GreenContext
-        from support import assert_on_kernels, assert_same, randn, randomise_norms, with_patched_copy
-        from hf_fastnorm.backends import native
 
         if sys.argv[1] == "python":
-            native.extension = None
+            sys.modules["hf_fastnorm._native"] = None
+        from support import assert_on_kernels, assert_same, randn, randomise_norms, with_patched_copy
+
         backend = "triton" if sys.argv[1] == "triton" else "cuda"
         torch.set_grad_enabled(False)
 
@@ -157,7 +158,7 @@ def test_a_gpu_that_is_not_current():
 
 
 def test_launches_without_the_compiled_extension(monkeypatch):
-    monkeypatch.setattr(native, "extension", None)
+    monkeypatch.setattr(cuda_launch, "native", SimpleNamespace(extension=None))
     stock, patched = pair(272)
     x = randn(8, 272, device="cuda")
     assert_same([patched(x), replayed(patched, x)], [stock(x)] * 2)

@@ -182,11 +182,14 @@ def test_casts_moves_and_loads_after_patching(device):
         lambda model: model.load_state_dict(copy.deepcopy(other), assign=True),
         lambda model: setattr(model.model.norm, "variance_epsilon", 0.5),
         lambda model: setattr(model.model.norm.weight, "data", model.model.norm.weight.flip(0)),
-        lambda model: torch.nn.utils.parametrize.register_parametrization(model.model.norm, "weight", nn.Tanh()),
     ):
         change(stock), change(patched)
         assert_same_logits(patched.to(device), stock.to(device), device)
     assert_on_kernels(patched, device)
+    for model in (stock, patched):
+        torch.nn.utils.parametrize.register_parametrization(model.model.norm, "weight", nn.Tanh())
+    assert_same_logits(patched, stock, device)
+    assert "parametrized" in report(patched).patched["model.norm"]
 
 
 def test_a_model_patched_on_the_meta_device():

@@ -9,14 +9,16 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_fastnorm import reference, report
 from hf_fastnorm.backends import cpu, cuda, cuda_order, errors, selfcheck
-from hf_fastnorm.patching import norm
+from hf_fastnorm.patching import configurations
 
 
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
     monkeypatch.setattr(errors, "_warned", {})
     monkeypatch.setattr(selfcheck, "_verdicts", {})
-    monkeypatch.setattr(norm, "_configurations", type(norm._configurations)(list))
+    configurations._group.cache_clear()
+    yield
+    configurations._group.cache_clear()
 
 
 class KernelInPyTorch:
