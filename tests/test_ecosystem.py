@@ -111,7 +111,7 @@ def test_offload(order, where, device, tmp_path):
 def test_loading_with_a_device_map(device, tmp_path):
     small_model("llama").save_pretrained(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(
-        tmp_path, device_map=device_map(device), offload_folder=tmp_path / "offload"
+        tmp_path, device_map=device_map(device), offload_folder=tmp_path / "offload", use_kernels=False
     )
     assert verify(patch_model(model), tokens(device)).identical
     assert_on_kernels(model, device)
