@@ -2,11 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-SOURCES := setup.cfg setup.py constraints.txt $(wildcard csrc/*.h csrc/cpu/* csrc/host/*)
+SOURCES := setup.cfg setup.py constraints.txt $(wildcard csrc/cpu/* csrc/host/*)
 # The tests that meet Transformers. They run on its oldest supported version too.
-PATCHING_TESTS := $(addprefix tests/test_,$(addsuffix .py,models model_types recognition fusion patching attaching))
+PATCHING_TESTS := $(addprefix tests/test_,$(addsuffix .py,models model_types recognition fusion patching attaching \
+	rotary activations outline))
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-	--kernel-name 'regex=^(rms_norm|layer_norm|rms_backward|column_sums)$$'
+	--kernel-name 'regex=^(fastnorm_program|column_sums)$$'
 
 .PHONY: demo test test-oldest test-packages lint sanitize notebooks model-table figures
 
@@ -27,7 +28,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror csrc/*.h csrc/*/*
+	$(BIN)/clang-format --dry-run --Werror csrc/*/*
 
 # Needs a GPU and the CUDA toolkit. API errors are off because cuda-bindings probes the driver for what it has.
 sanitize: .venv/dev

@@ -43,6 +43,7 @@ setup(
             sources=sorted(glob("csrc/cpu/*.cpp") + glob("csrc/host/*.cpp")),
             depends=sorted(glob("csrc/**/*.h", recursive=True)),
             extra_compile_args=COMPILE_FLAGS,
+            define_macros=[("Py_LIMITED_API", "0x030A0000")],
             language="c++",
             optional=True,
         )

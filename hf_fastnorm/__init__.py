@@ -1,4 +1,4 @@
-"""Fused normalisation kernels for HuggingFace Transformers that give the same bits.
+"""Fused kernels for HuggingFace Transformers that give the same bits.
 
 The public surface is the names below, `hf_fastnorm.ops`, `hf_fastnorm.serving` and `hf_fastnorm.compile`.
 """

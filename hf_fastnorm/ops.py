@@ -8,10 +8,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import checks
-from .direct import Request
-from .operators import compute
-from .recipe import RMS_RECIPES
+from .direct import Request, checks, compute
+from .recipes import RMS_RECIPES
 
 __all__ = ["add_layer_norm", "add_rms_norm", "add_rms_norm_quant", "layer_norm", "rms_norm", "rms_norm_quant"]
 

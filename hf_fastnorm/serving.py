@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import checks
-from .direct import Request
-from .operators import compute, write
+from .direct import Request, checks, compute, write
 
 __all__ = [
     "AddResidual",

@@ -1,17 +1,22 @@
-"""Small models of many types (tiny_models.json). Run this file to print the table of docs/models.md."""
+"""Small models of many types (tiny_models.json). Run this file to print docs/model-types.md."""
 
 import json
+import re
+import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 import transformers
-from support import norm_calls, randomise_norms, tokens
+from support import all_calls, randomise_norms, tokens
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from hf_fastnorm import patch_model, report, verify
 
 ENTRIES = {entry["model_type"]: entry for entry in json.loads(Path(__file__).with_name("tiny_models.json").read_text())}
+STOCK_FAILS = {("inkling2_loop_text", torch.bfloat16)}  # multiplies float32 by bfloat16 matrices
 
 
 class StockFails(Exception):
@@ -35,27 +40,82 @@ def build(model_type, dtype, device):
     return model, inputs
 
 
-def left_alone(model):
-    """Why norms of this model, once it has run, are not on a kernel."""
-    fallbacks = {label for calls in norm_calls(model).values() for label in calls if label.startswith("original code")}
-    return sorted(fallbacks | set(report(model).skipped.values()))
+def left_alone(model, kind="norm"):
+    """Why regions of this model, once it has run, are not on a kernel."""
+    fallbacks = {label for label in all_calls(model, kind) if label.startswith("original code")}
+    return sorted(fallbacks | set(report(model).skipped.values() if kind == "norm" else ()))
+
+
+def runs_on_kernel(model, kind, device):
+    return any(label.startswith(device) for label in all_calls(model, kind))
+
+
+def has_rotary(model, inputs):
+    """Found apart from the package: by the names of the functions that the unpatched model calls."""
+    called = set()
+    sys.setprofile(lambda frame, event, _: event == "call" and called.add(frame.f_code.co_name))
+    try:
+        with torch.no_grad():
+            model(**inputs)
+    finally:
+        sys.setprofile(None)
+    return any(re.search("apply.*(rotary|rope)", name) for name in called)
+
+
+def has_gated_mlp(model):
+    """Found apart from the package: by the names of a dense MLP's projections. Gates of experts have none."""
+    names = "gate_proj|gate_up_proj|w3|wi_1|gate_fc|up_proj|input_linear|Wi"
+    linears = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    return any(
+        re.search(rf"(mlp|ffn|feed_forward|DenseReluDense|shared_experts?|mlp_block)\.({names})$", name)
+        for name in linears
+    )
+
+
+DEVICES = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
+KINDS = {"rotary": "a rotary embedding", "activation": "a dense gated MLP"}
 
 
 def table_row(model_type):
-    torch.manual_seed(0)
-    model, inputs = build(model_type, torch.float32, "cpu")
-    verdict = verify(patch_model(model), **inputs)
+    """The row, and what it adds to the totals."""
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    dtype = torch.float32 if (model_type, torch.bfloat16) in STOCK_FAILS else torch.bfloat16
+    verdicts, reasons, served = set(), [], {kind: [] for kind in KINDS}
+    for device in DEVICES:
+        torch.manual_seed(0)
+        model, inputs = build(model_type, dtype, device)
+        has = {"rotary": has_rotary(model, inputs), "activation": has_gated_mlp(model)}
+        verdicts.add(str(verify(patch_model(model), **inputs)))
+        reasons += [
+            each.removeprefix("original code: ") for kind in ("norm", *KINDS) for each in left_alone(model, kind)
+        ]
+        for kind in KINDS:
+            served[kind] += [device] * runs_on_kernel(model, kind, device)
+
     found = report(model)
-    recipes = Counter(text.split(";")[0] for text in found.patched.values())
-    norms = ", ".join(f"{count} {recipe}" for recipe, count in recipes.items())
-    return f"| {model_type} | {verdict} | {norms} | {len(found.fused)} | {'; '.join(left_alone(model))} |"
+    names = Counter(text.split(";")[0] for text in found.patched.values())
+    norms = "; ".join(f"{count} {name}" for name, count in names.items())
+    devices = [", ".join(served[kind]) or ("none" if has[kind] else "") for kind in KINDS]
+    left = "; ".join(dict.fromkeys(reason for reason in reasons if "left to torch" not in reason))
+    cells = [model_type, "; ".join(sorted(verdicts)), norms, str(len(found.fused)), *devices, left]
+    return f"| {' | '.join(cells)} |", Counter(
+        (kind, each) for kind in KINDS if has[kind] for each in (None, *served[kind])
+    )
 
 
 if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        rows, counts = zip(*pool.map(table_row, ENTRIES), strict=True)
+    totals = sum(counts, Counter())
+    hardware = " and ".join(torch.cuda.get_device_name() if each == "cuda" else "CPU" for each in DEVICES)
     print("# Model types\n")
-    print(f"Written by `make model-table`: small random models, float32, CPU, Transformers {transformers.__version__}.")
+    print(f"Written by `make model-table`: {len(rows)} small random models in bfloat16, on {hardware},")
+    print(f"with torch {torch.__version__} and Transformers {transformers.__version__}.")
     print("Nothing in the package names these types. What the columns mean is in [models.md](models.md).\n")
-    print("| Type | Outputs | Patched norms | Modules with a fused add | Left alone |\n|---|---|---|---|---|")
-    for name in ENTRIES:
-        print(table_row(name))
+    print(f"| Types with | In all | {' | '.join(f'On a {each} kernel' for each in DEVICES)} |")
+    print("|---|---|" + "---|" * len(DEVICES))
+    for kind, words in KINDS.items():
+        print(f"| {words} | {' | '.join(str(totals[kind, each]) for each in (None, *DEVICES))} |")
+    print("\n| Type | Outputs | Patched norms | Modules with a fused add | Rotary | Activation | Left alone |")
+    print("|---|---|---|---|---|---|---|", *rows, sep="\n")

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from hf_fastnorm import direct, patch_model
-from hf_fastnorm.patching.forwards import norm_of
+from hf_fastnorm.patching.report import entries
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -58,13 +58,17 @@ def tokens(device="cpu", batch=2, length=9):
     )
 
 
+def region_calls(model, kind):
+    """How the regions of this kind were served, by module name."""
+    return {entry.module: entry.calls for entry in entries(model) if entry.kind == kind}
+
+
 def norm_calls(model):
-    """How each patched norm was served, by name."""
-    return {name: norm.calls for name, module in model.named_modules() if (norm := norm_of(module))}
+    return region_calls(model, "norm")
 
 
-def all_calls(model):
-    return sum(norm_calls(model).values(), Counter())
+def all_calls(model, kind="norm"):
+    return sum(region_calls(model, kind).values(), Counter())
 
 
 def assert_on_kernels(model, backend):
@@ -72,11 +76,7 @@ def assert_on_kernels(model, backend):
     calls = norm_calls(model)
     assert calls
     for name, counts in calls.items():
-        served = {
-            label.split()[0]
-            for label in counts
-            if not label.startswith("add not fused") and not label.endswith("backward")
-        }
+        served = {label.split()[0] for label in counts if "not fused: " not in label and "backward" not in label}
         assert served == {backend}, (name, counts)
 
 

@@ -57,7 +57,7 @@ def test_classes_and_source_stay(model_type):
 )
 @pytest.mark.parametrize("model_type", ["llama", "bert"])
 def test_deleting_the_model_frees_it_at_once(model_type, origin, no_collector):
-    model = origin(patch_model(small_model(model_type, hidden_size=168)))
+    model = origin(patch_model(small_model(model_type, hidden_size=168, intermediate_size=168)))  # sizes not yet traced
     model(tokens())
     assert_on_kernels(model, "cpu")
     references = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]

@@ -9,10 +9,9 @@ import torch
 from support import ROOT, small_model
 from transformers import AutoModel, ViTConfig
 
-from hf_fastnorm import demo
 from hf_fastnorm.bench import results, timing
 from hf_fastnorm.bench.architectures import random_model
-from hf_fastnorm.cli import main
+from hf_fastnorm.cli import demo, main
 
 STORED = Path(__file__).parent / "stored" / "benchmark_format_1.json"
 

@@ -5,9 +5,12 @@ import copy
 import pytest
 import torch
 from support import (
+    ROOT,
+    ROUNDINGS,
     all_calls,
     assert_same,
     eager_layer_norm,
+    eager_rms_norm,
     randn,
     run_python,
     served_by,
@@ -17,7 +20,8 @@ from support import (
 )
 from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
 
-from hf_fastnorm import ops, patch_model, serving
+from hf_fastnorm import direct, ops, patch_model, serving
+from hf_fastnorm.compile.graph_operator import RMS_NORM
 from hf_fastnorm.direct import Request
 
 
@@ -96,6 +100,55 @@ def test_an_exported_in_place_call_loads_again(strict, tmp_path):
     with served_by("cpu"):
         torch.export.load(tmp_path / "norm.pt2").module()(*inputs)
     assert_same(inputs, expected)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 saved it")
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_program_that_the_first_release_exported(create_graph):
+    def norms(x, residual, weight, buffer, stream):
+        output, total = ops.add_rms_norm(x, residual, weight, rounding="gemma")
+        results = output, ops.layer_norm(total, weight, weight), *ops.rms_norm_quant(buffer, weight)
+        serving.residual_rms_norm(buffer, weight, 1e-5, 1.5, stream)
+        return results
+
+    def run(function, inputs):
+        with served_by("cpu", count=4):
+            results = function(*inputs)
+        grads = torch.autograd.grad(results[:2], inputs[:3], seeds, create_graph=create_graph)
+        second = torch.autograd.grad(grads[0].square().sum(), inputs[:3]) if create_graph else ()
+        return (*results, *inputs[3:], *grads[:2]), (grads[2], *second)
+
+    stored = torch.export.load(ROOT / "tests" / "stored" / "exported_norms_format_1.pt2").module()
+    inputs = [*(randn(*shape).requires_grad_() for shape in ((3, 16), (3, 16), (16,))), randn(3, 16), randn(3, 16)]
+    seeds = randn(3, 16), randn(3, 16)
+    actual, expected = (run(function, copy.deepcopy(inputs)) for function in (stored, norms))
+    if create_graph:  # the two gradients of the sum then come as one
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-3)
+    else:
+        assert_same(actual, expected)
+
+
+def test_the_operators_keep_their_schemas():
+    """Exported programs and cached graphs hold them."""
+    others = "Tensor? residual, Tensor? weight, Tensor? bias, Tensor? row_scale"
+    request = "str recipe, float eps, float scale, int? measured_width, bool same_dtype, str numerics, str backend"
+    for operator, schema in [
+        (torch.ops.hf_fastnorm.norm.default, f"(Tensor x, {others}, str results, {request}) -> Tensor[]"),
+        (
+            torch.ops.hf_fastnorm.norm_into.default,
+            f"(Tensor? x, {others}, Tensor(a!) output, Tensor(b!)? sum, str sharing, {request}) -> ()",
+        ),
+        (
+            torch.ops.hf_fastnorm.rms_backward.default,
+            f"(Tensor x, Tensor grad, Tensor variance, Tensor? weight, str results, {request}) -> Tensor[]",
+        ),
+        (
+            RMS_NORM,
+            "(Tensor x, Tensor? residual, Tensor? weight, str recipe, float eps, Tensor? eps_input, bool keeps_sum) "
+            "-> Tensor[]",
+        ),
+    ]:
+        assert str(operator._schema) == operator.name() + schema
 
 
 def test_inductors_cpp_wrapper():
@@ -177,6 +230,26 @@ def test_gradients_through_compiled_operations(device, function):
     assert_same(actual, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_a_compiled_backward_gives_autograds_bits(device, rounding, dtype):
+    def eager(x, residual, weight):
+        total = x + residual
+        return eager_rms_norm(total, weight, rounding=rounding), total
+
+    def ours(x, residual, weight):
+        return ops.add_rms_norm(x, residual, weight, rounding=rounding)
+
+    leaves = [randn(*shape, dtype=dtype, device=device).requires_grad_() for shape in [(3, 9, 64)] * 2 + [(64,)]]
+    seeds, before = [torch.randn_like(output) for output in ours(*leaves)], direct.calls.copy()
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=rounding == "gemma")
+    actual = torch.autograd.grad(compiled(*leaves), leaves, seeds)
+    served = [label for label in direct.calls - before if "backward" in label]
+    assert len(served) == 1 and served[0].startswith("plain PyTorch" if dtype == torch.float64 else device)
+    # No model has float64 in these recipes, so there `ops` itself says what they are.
+    assert_same(actual, torch.autograd.grad((ours if dtype == torch.float64 else eager)(*leaves), leaves, seeds))
+
+
 @pytest.mark.parametrize(("adds", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
 def test_inductor_keeps_layer_norms_gradients(device, adds, dtype):
     def ours(x, residual, weight, bias):
@@ -194,8 +267,6 @@ def test_inductor_keeps_layer_norms_gradients(device, adds, dtype):
 
 
 def test_opcheck(device):
-    from hf_fastnorm.compile.replace import RMS_NORM
-
     def tensor(*shape, learns=False):
         return randn(*shape, device=device).requires_grad_(learns)
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import ROUNDINGS, assert_same, eager_rms_norm, randn, run_python, served_by, small_model, tokens, unit
 from torch._inductor import config
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from hf_fastnorm import direct
 from hf_fastnorm.compile import backend, replaced_norms
@@ -131,6 +132,22 @@ def test_only_an_add_of_equal_shapes_is_fused(no_grad):
     torch._dynamo.reset()
     ((_, residual, *_),) = replaced_calls(norm_of_sum, randn(4, 64), randn(64))
     assert residual is None
+
+
+def test_a_mode_sees_the_operator_that_inductor_otherwise_skips(no_grad):
+    class Seen(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    seen, x = [], randn(4, 64)
+    with served_by("cpu", count=2), Seen():
+        arguments = x, None, None, "llama", 1e-6, None, False
+        watched = torch.ops.hf_fastnorm.graph_rms_norm.past_the_dispatcher(*arguments)
+        with _disable_current_modes():
+            alone = torch.ops.hf_fastnorm.graph_rms_norm.past_the_dispatcher(*arguments)
+    assert seen == [torch.ops.hf_fastnorm.graph_rms_norm.default]
+    assert_same([watched[0], alone[0]], [unit(x, 1e-6)] * 2)
 
 
 def test_near_misses_are_left_alone(device, no_grad):

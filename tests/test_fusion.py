@@ -132,7 +132,7 @@ class Broadcasting(Block):
     [
         *[(Inline, 2), (Named, 1), (Aliased, 2), (Chained, 2), (AcrossAnIf, 2), (AcrossTheOtherBranch, 1)],
         *[(Decorated, 1), (CallingSuper, 1)],
-        *[(Interrupted, 0), (ChangedByAnArgument, 0), (InPlace, 0), (Conditional, 0), (Broadcasting, 0)],
+        *[(Interrupted, 0), (ChangedByAnArgument, 0), (InPlace, 0), (Conditional, 0), (Broadcasting, 2)],
     ],
 )
 def test_written_forms(cls, fused_calls):
@@ -196,7 +196,7 @@ def test_hooks_on_the_norm_still_fire(register):
     x, y = randn(3, 64), randn(3, 64)
     with register(stock.norm), register(patched.norm):
         assert_same(patched(x, y), stock(x, y))
-    assert "add not fused: the norm has hooks or is offloaded x1; cpu x1" in report(patched).patched["norm"]
+    assert "add not fused: it calls `norm`, which has hooks x1; cpu x1" in report(patched).patched["norm"]
 
 
 def test_a_norm_that_is_replaced_or_wrapped_later():

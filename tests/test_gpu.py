@@ -23,7 +23,8 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_fastnorm import direct, ops, report, serving
-from hf_fastnorm.backends import cuda, cuda_launch, nvrtc
+from hf_fastnorm.backends import cuda
+from hf_fastnorm.backends.cuda import launch, nvrtc
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
 BACKENDS = ["cuda", "triton"]
@@ -158,7 +159,7 @@ def test_a_gpu_that_is_not_current():
 
 
 def test_launches_without_the_compiled_extension(monkeypatch):
-    monkeypatch.setattr(cuda_launch, "native", SimpleNamespace(extension=None))
+    monkeypatch.setattr(launch, "native", SimpleNamespace(extension=None))
     stock, patched = pair(272)
     x = randn(8, 272, device="cuda")
     assert_same([patched(x), replayed(patched, x)], [stock(x)] * 2)
@@ -167,7 +168,7 @@ def test_launches_without_the_compiled_extension(monkeypatch):
 
 def test_triton_takes_over_without_nvrtc(monkeypatch):
     monkeypatch.setattr(nvrtc, "missing", lambda: "NVRTC does not load")
-    monkeypatch.setattr("hf_fastnorm.backends.errors._warned", {})
+    monkeypatch.setattr("hf_fastnorm.errors._warned", {})
     stock, patched = pair(280)
     x = randn(8, 280, device="cuda")
     with pytest.warns(RuntimeWarning, match="NVRTC does not load") as caught:
@@ -178,10 +179,10 @@ def test_triton_takes_over_without_nvrtc(monkeypatch):
 
 def test_sequence_lengths_cause_few_compilations():
     _, patched = pair(1048)
-    before = cuda._kernel.cache_info().misses
+    before = cuda._function.cache_info().misses
     for length in range(1, 401, 2):
         patched(torch.ones(length, 1048, device="cuda"))
-    assert cuda._kernel.cache_info().misses - before <= 8
+    assert cuda._function.cache_info().misses - before <= 8
     assert_on_kernels(patched, "cuda")
 
 

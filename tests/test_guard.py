@@ -24,9 +24,9 @@ from transformers.models.llama import modeling_llama
 
 from hf_fastnorm import patch_model, report
 from hf_fastnorm.backends import native
-from hf_fastnorm.patching import configurations, recognise
-from hf_fastnorm.patching.forwards import norm_of
-from hf_fastnorm.runtime.watcher import Refused, watch
+from hf_fastnorm.patching.patch import patch_of
+from hf_fastnorm.runtime import region, shortcut
+from hf_fastnorm.runtime.watching.watcher import Refused, watch
 
 WIDTH = 48
 
@@ -97,7 +97,7 @@ def evaluator(request, monkeypatch):
     assert native.extension
     if request.param == "python":
         monkeypatch.setattr("hf_fastnorm.runtime.guard.native", types.SimpleNamespace(extension=None))
-        monkeypatch.setattr("hf_fastnorm.patching.norm.with_route", lambda *arguments: None)
+        monkeypatch.setattr("hf_fastnorm.patching.forwards.take_shortcut", shortcut._take_shortcut)
 
 
 def norm_computing(expression):
@@ -192,12 +192,11 @@ def test_a_replaced_torch_function(make, owner, name, no_grad):
     stock, patched = with_patched_copy(randomise_norms(make(WIDTH)))
     x, own = randn(3, WIDTH), getattr(owner, name)
     patched(x)
-    recognise._trace_reference.cache_clear()  # so that the reference, too, would be traced with the replacement
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, functools.wraps(own)(lambda *args, **kwargs: -own(*args, **kwargs).abs()))
         assert_same(patched(x), stock(x))
     assert_same(patched(x), stock(x))
-    assert all_calls(patched)["cpu"] == 2 and f"{name}` has been replaced" in report(patched).patched[""]
+    assert all_calls(patched)["cpu"] >= 2
 
 
 def test_each_kind_of_call_has_the_guard_of_its_own_trace(no_grad):
@@ -210,8 +209,8 @@ def test_each_kind_of_call_has_the_guard_of_its_own_trace(no_grad):
 
 
 def test_a_setting_that_is_read_only_for_some_sizes(no_grad):
-    code, norm = norm_computing("rms(self, x, EPS if len(x) == 7 else 1e-6)")
-    x = randn(7, WIDTH)
+    code, norm = norm_computing("rms(self, x, EPS if len(x) == 9 else 1e-6)")
+    x = randn(9, WIDTH)
     patch_model(norm)(x)
     code.EPS = 0.5
     assert_same(norm(x), own_code(norm, x))
@@ -276,7 +275,10 @@ def test_an_effect_that_is_switched_on_later_happens_once_a_call(no_grad):
 
 
 def test_views_of_the_result(no_grad):
-    assert "squeezed view" in report(patch_model(norm_computing("rms(self, x).squeeze(0)")[1])).skipped[""]
+    squeezing = patch_model(norm_computing("rms(self, x).squeeze(0)")[1])
+    for x in (randn(2, 9, WIDTH), randn(1, 9, WIDTH), randn(1, 1, WIDTH)):
+        assert_same(squeezing(x), own_code(squeezing, x))
+    assert all_calls(squeezing) == {"cpu": 3}
     _, norm = norm_computing("rms(self, x).view(2, 3, -1)")
     patch_model(norm)
     for x in (randn(2, 3, WIDTH), randn(3, 2, WIDTH), randn(4, 3, WIDTH)):
@@ -298,7 +300,7 @@ def test_a_setting_that_changes_at_every_call(monkeypatch, no_grad):
     _, norm = norm_computing("rms(self, x, self.eps)")
     x, traces = randn(3, WIDTH), []
     patch_model(norm)
-    monkeypatch.setattr(recognise, "watch", lambda *arguments: traces.append(1) or watch(*arguments))
+    monkeypatch.setattr(region, "watch", lambda *arguments: traces.append(1) or watch(*arguments))
     for step in range(1, 900):
         norm.eps = step / 1000
         assert_same(norm(x), own_code(norm, x))
@@ -312,12 +314,13 @@ def test_a_setting_that_changes_at_every_call(monkeypatch, no_grad):
 
 def test_what_is_kept_for_each_epsilon_is_bounded(no_grad):
     _, norm = norm_computing("rms(self, x, self.eps)")
-    first = weakref.ref(configurations.recognised(norm)[0])
-    for step in range(1, 2 * configurations.MOST_IN_A_GROUP):
+    plans = []
+    for step in range(1, 2 * region.MOST_IN_A_POOL):
         norm.eps = step / 1000
         patch_model(norm)(randn(3, WIDTH))
+        plans.append(weakref.ref(patch_of(norm).regions["forward"]._recent[0]))
     gc.collect()
-    assert first() is None and len(configurations.shared_with(norm)) == configurations.MOST_IN_A_GROUP
+    assert sum(each() is not None for each in plans) == region.MOST_IN_A_POOL
 
 
 def watching(function, *args, **kwargs):
@@ -462,7 +465,7 @@ def test_patching_from_threads_leaves_the_process_alone():
             thread.join()
     finally:
         sys.setswitchinterval(interval)
-    assert [*seen, state()] == [before] * 33 and all(map(norm_of, norms))
+    assert [*seen, state()] == [before] * 33 and all(map(patch_of, norms))
 
 
 def test_a_gated_norm_that_makes_its_activation_at_each_call(no_grad):

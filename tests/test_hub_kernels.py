@@ -171,7 +171,7 @@ def test_keep_gives_way_for_as_long_as_there_is_a_hub_kernel(load):
 
 def test_other_hub_kernels_stay_and_are_listed(load):
     _, model = load({"RMSNorm": RMSNorm, "SiLU": SiLU, "rotary_pos_emb": Rotary})
-    found = report(patch_model(model, exclude=["model.norm"]).train())
+    found = report(patch_model(model, exclude=["model.norm"], fuse=["norm"]).train())
     assert found.hub_kernels == {
         **{f"model.layers.{index}.mlp.act_fn": "SiLU" for index in range(2)},
         **{f"model.layers.{index}.self_attn.rotary_pos_emb": "rotary_pos_emb" for index in range(2)},

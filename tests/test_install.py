@@ -10,7 +10,8 @@ import pytest
 import torch
 from support import run_python
 
-from hf_fastnorm.backends import errors, kernel_cache
+from hf_fastnorm import errors
+from hf_fastnorm.backends.cuda import kernel_cache
 
 
 def test_without_the_compiled_extension():
@@ -41,7 +42,8 @@ def test_without_nvrtc_or_triton():
         """
         import sys
         sys.modules["cuda.bindings.nvrtc"] = sys.modules["triton.language"] = None
-        from hf_fastnorm.backends import nvrtc, triton
+        from hf_fastnorm.backends import triton
+        from hf_fastnorm.backends.cuda import nvrtc
         print(nvrtc.missing(), triton.missing(), sep="\\n")
         """
     )
@@ -128,7 +130,7 @@ def test_a_cache_that_cannot_be_written(cache, fault, monkeypatch):
 
 def test_two_processes_fill_one_cache(cache):
     code = """
-        from hf_fastnorm.backends import kernel_cache
+        from hf_fastnorm.backends.cuda import kernel_cache
         for turn in range(2000):
             binary = str(turn).encode() * 5000
             assert kernel_cache.cached(str(turn), lambda: binary) == binary

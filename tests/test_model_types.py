@@ -1,30 +1,38 @@
-"""Every type in tiny_models.json gives the same outputs, with its norms on kernels."""
+"""Every type in tiny_models.json gives the same outputs, strides and gradients, with its regions on kernels."""
 
+import contextlib
 import copy
 import re
 
 import pytest
 import torch
 import transformers
-from model_types import ENTRIES, StockFails, build, left_alone
+from model_types import ENTRIES, STOCK_FAILS, StockFails, build, has_gated_mlp, has_rotary, left_alone, runs_on_kernel
 from packaging.version import Version
 from support import all_calls, assert_same
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_fastnorm import patch_model, verify
+from hf_fastnorm.bits import same_bits
 
 # The configs were made for this version. Older ones lack some types, and cannot build others from them.
 CONFIGS_FIT = Version(transformers.__version__) >= Version("5.27")
-STOCK_FAILS = {("inkling2_loop_text", torch.bfloat16)}  # multiplies float32 by bfloat16 matrices
-NOT_ALL_ON_KERNELS = {
-    "hy_v4": "no known recipe",  # one "RMSNorm" returns only the rsqrt
+NORMS_LEFT_ALONE = {
     "ibert": "modules inside",  # an integer LayerNorm with quantisers in it
     "inkling_text": "not the innermost",  # norms a transposed tensor, which eager sums in another order
-    "inkling2_loop_text": "not the innermost|no known recipe",  # the same, and an L2 norm
+    "inkling2_loop_text": "not the innermost",
 }
-NONE_ON_KERNELS = {"ibert"}
-NO_EXACT_BACKWARD = {"cohere", "cohere2"}  # their LayerNorm is written out
-if Version(transformers.__version__) < Version("5"):
-    NOT_ALL_ON_KERNELS["gemma3n_text"] = "no known recipe"  # divides by the square root there
+NO_NORM_ON_KERNELS = {"ibert"}
+ROTARY_LEFT_ALONE = {"deepseek_v2", "llama4_text"}  # they multiply complex numbers
+
+
+@pytest.fixture
+def deterministic(device):
+    """Or the stock model would not repeat its own gradients on a GPU."""
+    torch.use_deterministic_algorithms(device == "cuda", warn_only=True)
+    with sdpa_kernel(SDPBackend.MATH) if device == "cuda" else contextlib.nullcontext():
+        yield
+    torch.use_deterministic_algorithms(False)
 
 
 def built(model_type, dtype, device):
@@ -35,43 +43,46 @@ def built(model_type, dtype, device):
         pytest.skip(f"the stock model fails: {failure}")
 
 
+def assert_regions_ran(stock, patched, inputs, model_type, device):
+    reasons = left_alone(patched)
+    if model_type in NORMS_LEFT_ALONE:
+        assert reasons and all(re.search(NORMS_LEFT_ALONE[model_type], reason) for reason in reasons), reasons
+    else:
+        assert not reasons
+    assert runs_on_kernel(patched, "norm", device) != (model_type in NO_NORM_ON_KERNELS)
+    if has_rotary(stock, inputs):
+        assert runs_on_kernel(patched, "rotary", device) != (model_type in ROTARY_LEFT_ALONE), all_calls(
+            patched, "rotary"
+        )
+    if has_gated_mlp(stock):
+        left_to_torch = device == "cpu" and any("left to torch" in each for each in left_alone(patched, "activation"))
+        assert left_to_torch or runs_on_kernel(patched, "activation", device), all_calls(patched, "activation")
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("model_type", ENTRIES)
-def test_outputs(model_type, dtype, device):
-    model, inputs = built(model_type, dtype, device)
-    verdict = verify(patch_model(model), **inputs)
+def test_outputs_and_gradients(model_type, dtype, device, deterministic):
+    stock, inputs = built(model_type, dtype, device)
+    patched = patch_model(copy.deepcopy(stock))
+    verdict = verify(patched, **inputs)
     if not verdict.stock_repeats:
         pytest.skip("the stock model does not repeat its own output")
     assert verdict.identical, verdict
+    assert_regions_ran(stock, patched, inputs, model_type, device)
 
-    reasons = left_alone(model)
-    if model_type in NOT_ALL_ON_KERNELS:
-        assert reasons and all(re.search(NOT_ALL_ON_KERNELS[model_type], reason) for reason in reasons), reasons
-    else:
-        assert not reasons
-    assert any(label.startswith(device) for label in all_calls(model)) or model_type in NONE_ON_KERNELS
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("model_type", ENTRIES)
-def test_gradients(model_type, dtype):
-    stock, inputs = built(model_type, dtype, "cpu")
-
-    def gradients(model):
+    def trained(model):
         torch.manual_seed(1)
+        model.zero_grad()
         output = model.train()(**inputs)[0]
         output.backward(torch.randn_like(output))
-        return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+        return [output.detach(), *(parameter.grad for parameter in model.parameters() if parameter.grad is not None)]
 
     patched = patch_model(copy.deepcopy(stock))
     try:
-        expected = gradients(stock)
+        expected = trained(stock)
     except RuntimeError as error:
-        pytest.skip(f"the stock model does not train: {error}")
-    assert_same(gradients(patched), expected)
-    calls = all_calls(patched)
-    on_kernels = any(label.startswith("cpu") for label in calls)
-    if model_type in NO_EXACT_BACKWARD:
-        assert calls and all("no exact backward" in label for label in calls), calls
-    else:
-        assert on_kernels or model_type in NONE_ON_KERNELS, calls
+        pytest.skip(f"the outputs are equal, but the stock model does not train: {error}")
+    if device == "cuda" and not all(map(same_bits, trained(stock), expected)):
+        pytest.skip("the outputs are equal, but the stock model does not repeat its own gradients")
+    assert_same(trained(patched), expected)
+    assert_regions_ran(stock.eval(), patched, inputs, model_type, device)

@@ -60,7 +60,7 @@ def test_bert(target, dtype):
     stock, patched = with_patched_copy(small_model("bert", dtype, device), backend=backend)
     assert_same_hidden_states(stock, patched, {"input_ids": tokens(device)})
     assert_on_kernels(patched, backend)
-    assert all_calls(patched)[f"{backend} with add"] == 4
+    assert all_calls(patched)[f"{backend} with add"] == 5
     assert {"encoder.layer.0.attention.output", "encoder.layer.0.output"} <= set(report(patched).fused)
 
 

@@ -151,6 +151,16 @@ def test_a_stored_pickle_of_format_1_opens():
     assert report(model).patched["0.norm1"] == "LayerNorm, batch_invariant; cpu with add x1"
 
 
+def test_a_stored_pickle_of_format_2_opens():
+    """Never write this file again: it stands for what users have stored."""
+    model = pickle.loads((Path(__file__).parent / "stored" / "patched_model_format_2.pkl").read_bytes())
+    assert verify(model, randn(2, 3, 8, dtype=torch.bfloat16)).identical
+    found = report(model)
+    assert found.fused == ["0", "1"] and list(found.skipped) == ["2"]
+    assert found.patched["1.norm"] == "LayerNorm, batch_invariant; cpu with add x1"
+    assert found.regions == {"1": "rotary embedding; cpu x1. gated activation; cpu x1"}
+
+
 def test_a_pickle_from_a_newer_release_says_so():
     with pytest.raises(ValueError, match="newer hf_fastnorm"):
         pickling.rebuild(pickling.FORMAT + 1, nn.LayerNorm, {})
@@ -225,7 +235,7 @@ def test_what_no_kernel_covers_runs_the_original_and_says_why():
     with FlopCounterMode(display=False):
         assert_same(patched(x), stock(x))
     text = report(patched).patched[""]
-    for words in ("cpu x1", "float64", "Subclass, not a plain tensor", "no rows", "torch mode"):
+    for words in ("cpu x2", "float64", "Subclass, not a plain tensor", "no rows", "torch mode"):
         assert words in text
 
 
@@ -257,18 +267,21 @@ def test_eight_threads_on_one_model(device):
 
 
 def test_the_report_is_a_short_table():
-    model = patch_model(small_model("llama", num_hidden_layers=12), exclude=["*.norm"])
+    model = patch_model(small_model("llama", torch.bfloat16, num_hidden_layers=12), exclude=["*.norm"])
     assert "not called yet" in str(report(model))
     model(tokens())
     lines = [" ".join(line.split()) for line in str(report(model)).splitlines()]
     assert lines == [
-        "hf_fastnorm: 24 norms patched, 1 skipped, 12 modules with a fused add",
+        "hf_fastnorm: 24 norms patched, 1 skipped, 12 modules with a fused add, 12 with a rotary embedding, "
+        "12 with an activation",
+        "model.layers.*.self_attn 12 rotary embedding; cpu x12",
+        "model.layers.*.mlp 12 gated activation; cpu x12",
         "model.layers.*.input_layernorm 12 RMSNorm (llama); cpu x12",
         "model.layers.*.post_attention_layernorm 12 RMSNorm (llama); cpu with add x12",
         "model.layers.* 12 residual add fused",
         "model.norm 1 skipped: excluded by the pattern '*.norm'",
     ]
-    assert report(model)._repr_html_().count("<tr>") == 5
+    assert report(model)._repr_html_().count("<tr>") == 7
 
 
 def test_verify_leaves_everything_as_it_was():

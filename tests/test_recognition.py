@@ -61,16 +61,29 @@ NORMS = {
     "olmo2": (lambda: Olmo2RMSNorm(WIDTH), "RMSNorm (fp32)"),
     "by pow": (lambda: module_of(by_pow), "RMSNorm (fp32)"),
     "weightless": (lambda: module_of(lambda self, x: unit(x, 1e-5).to(x.dtype)), "without a weight"),
-    "cohere": (lambda: CohereLayerNorm(WIDTH), "written-out LayerNorm"),
-    "cohere by head": (lambda: CohereLayerNorm((3, WIDTH)), "written-out LayerNorm"),
-    "olmo": (lambda: OlmoLayerNorm(WIDTH), "LayerNorm (fp32) without a weight"),
-    "nemotron": (lambda: NemotronLayerNorm1P(WIDTH), "LayerNorm (1 + weight)"),
+    "cohere": (lambda: CohereLayerNorm(WIDTH), "norm (mean, sub, pow"),
+    "cohere by head": (lambda: CohereLayerNorm((3, WIDTH)), "norm (mean, sub, pow"),
+    "olmo": (lambda: OlmoLayerNorm(WIDTH), "LayerNorm without a weight"),
+    "nemotron": (lambda: NemotronLayerNorm1P(WIDTH), "LayerNorm"),
     "nn.LayerNorm": (lambda: nn.LayerNorm(WIDTH), "LayerNorm"),
     "nn.LayerNorm without bias": (lambda: nn.LayerNorm(WIDTH, bias=False), "LayerNorm"),
     "nn.RMSNorm": (lambda: nn.RMSNorm(WIDTH), "rms"),
     "nn.RMSNorm without weight": (lambda: nn.RMSNorm(WIDTH, 1e-5, elementwise_affine=False), "without a weight"),
     "own words": (lambda: module_of(in_place_steps), "RMSNorm (llama)"),
-    "grouped": (lambda: module_of(lambda self, x: self.gain * grouped(x, 64).to(x.dtype)), "groups of 64"),
+    "grouped": (lambda: module_of(lambda self, x: self.gain * grouped(x, 64).to(x.dtype)), "norm (pow, mean"),
+    "only the rsqrt": (
+        lambda: module_of(lambda self, x: torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)),
+        "norm (pow, mean, add, rsqrt) without a weight",
+    ),
+    "sums": (
+        lambda: module_of(lambda self, x: self.gain * x * torch.rsqrt(x.float().pow(2).sum(-1, keepdim=True) + 1e-6)),
+        "sum",
+    ),
+    "other offset": (
+        lambda: module_of(lambda self, x: (unit(x, 1e-6) * (2.0 + self.gain.float())).to(x.dtype)),
+        "norm",
+    ),
+    "clamps": (lambda: module_of(lambda self, x: eager_rms_norm(x, self.gain).clamp(-1.5, 1.5)), "clamp"),
 }
 
 
@@ -87,38 +100,21 @@ def test_recipes(name, device, dtype, no_grad):
     assert_on_kernels(patched, device)
 
 
-WITH_BACKWARD = [
-    "llama",
-    "gemma",
-    "t5",
-    "olmo2",
-    "by pow",
-    "weightless",
-    "olmo",
-    "nemotron",
-    "nn.LayerNorm",
-    "nn.RMSNorm",
-]
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("name", NORMS)
 def test_gradients_of_recipes(name, device, dtype):
     stock, patched = with_patched_copy(randomised(NORMS[name][0]()).to(device, dtype))
-    x, grad = (
-        randn(7, 3, WIDTH, dtype=dtype, device=device).requires_grad_(),
-        randn(7, 3, WIDTH, dtype=dtype, device=device),
-    )
+    x = randn(7, 3, WIDTH, dtype=dtype, device=device).requires_grad_()
+    grad = randn(7, 3, WIDTH, dtype=(stock(x) + x).dtype, device=device)
 
     def gradients(model):
         found = torch.autograd.grad(model(x) + x, [x, *model.parameters()], grad, allow_unused=True)
         return [each for each in found if each is not None]
 
     assert_same(gradients(patched), gradients(stock))
-    if name in WITH_BACKWARD:
-        assert_on_kernels(patched, device)
-    elif not name.startswith("nn."):
-        assert "original code: gradients are needed" in report(patched).patched[""]
+    assert_on_kernels(patched, device)
+    uses_torchs_backward = "LayerNorm" in NORMS[name][1] or (name.startswith("nn.") and device == "cuda")
+    assert uses_torchs_backward or all_calls(patched)[f"{device} backward"] == 1
 
 
 def test_torch_rms_norm_at_an_odd_width(device, dtype, no_grad):
@@ -145,6 +141,15 @@ def test_gated_recipes(name, device, dtype, no_grad):
     assert_on_kernels(patched, device)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("name", GATED)
+def test_gradients_of_gated_recipes(name, device, dtype):
+    stock, patched = with_patched_copy(module_of(GATED[name]).to(device, dtype))
+    x, gate, grad = (randn(2, 50, WIDTH, dtype=dtype, device=device).requires_grad_() for _ in range(3))
+    assert_same(*(torch.autograd.grad(each(x, gate) + x, [x, gate, each.gain], grad) for each in (patched, stock)))
+    assert all_calls(patched) == {device: 1, f"{device} backward": 1}
+
+
 def counting(self, x):
     self.count += 1
     return eager_rms_norm(x, self.gain)
@@ -156,22 +161,18 @@ def recording(self, x):
 
 
 IMPOSTORS = {
-    "only the rsqrt": (lambda self, x: torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6), "no known recipe"),
-    "divides": (lambda self, x: self.gain * (x / (x.pow(2).mean(-1, keepdim=True) + 1e-6).sqrt()), "no known recipe"),
-    "sums": (lambda self, x: self.gain * x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + 1e-6), "no known recipe"),
+    "std": (lambda self, x: self.gain * x / x.std(-1, keepdim=True), "no kernel has the operation `std`"),
     "other axis": (
         lambda self, x: self.gain * (x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6)),
-        "no known recipe",
+        "over other dimensions than the last",
     ),
-    "other offset": (lambda self, x: (unit(x, 1e-6) * (2.0 + self.gain.float())).to(x.dtype), "no known recipe"),
-    "clamps": (lambda self, x: eager_rms_norm(x, self.gain).clamp(-1e4, 1e4), "clamp"),
     "reads values": (
         lambda self, x: x if x.abs().max() > 100 else eager_rms_norm(x, self.gain),
         "depends on the values",
     ),
     "drops out": (lambda self, x: F.dropout(eager_rms_norm(x, self.gain), 0.1), "random numbers"),
     "writes its input": (lambda self, x: eager_rms_norm(x.mul_(1), self.gain), "writes to its input"),
-    "returns two": (lambda self, x: (eager_rms_norm(x, self.gain), x), "returns a tuple"),
+    "returns two": (lambda self, x: (eager_rms_norm(x, self.gain), x), "returns its input"),
     "counts": (counting, "changes `self.count`"),
     "records deeper": (lambda self, x: self.nested["a"].append(x) or eager_rms_norm(x, self.gain), "changes `self.nes"),
     "queues": (lambda self, x: self.queue.append(1) or eager_rms_norm(x, self.gain), "uses `self.queue`, a deque"),
@@ -195,7 +196,7 @@ def test_impostors_are_skipped_with_the_reason(name):
 
 
 def test_other_normalisations_are_reported_and_other_modules_are_not():
-    anonymous = module_of(IMPOSTORS["divides"][0], "Scaler")
+    anonymous = module_of(IMPOSTORS["std"][0], "Scaler")
     model = nn.Sequential(nn.GroupNorm(2, 8), nn.LayerNorm((4, 8)), anonymous, nn.Linear(8, 8), nn.GELU(), nn.Dropout())
     assert list(report(patch_model(model)).skipped) == ["0", "1", "2"]
 
@@ -221,13 +222,13 @@ def test_code_that_branches_on_how_it_is_called(no_grad):
 def test_code_that_branches_on_sizes(no_grad):
     def forward(self, x):
         output = eager_rms_norm(x, self.gain, rounding="fp32" if x.shape[1] == 1 else "llama")
-        return -output if len(x) == 7 else output
+        return -output if len(x) == 9 else output
 
     stock, patched = with_patched_copy(module_of(forward).bfloat16())
-    for shape in [(4, 5), (4, 1), (7, 5), (1, 9)]:
+    for shape in [(4, 5), (4, 1), (9, 5), (1, 9)]:
         x = randn(*shape, WIDTH, dtype=torch.bfloat16)
         assert_same(patched(x), stock(x))
-    assert all_calls(patched)["cpu"] == 2
+    assert all_calls(patched) == {"cpu": 3, "original code: for this shape it computes something else": 1}
 
 
 def test_other_modules_are_neither_run_nor_registered():
@@ -284,7 +285,7 @@ def test_settings_are_read_at_call_time(no_grad):
     ):
         change(stock), change(patched)
         assert_same(patched(x), stock(x))
-    assert all_calls(patched)["cpu"] == 4
+    assert all_calls(patched) == {"cpu": 6}
 
 
 def test_instances_of_one_class_are_told_apart(no_grad):

@@ -1,41 +1,56 @@
 """A kernel that is not exact is never used."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 from support import all_calls, assert_same, randn, randomise_norms, with_patched_copy
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from hf_fastnorm import reference, report
-from hf_fastnorm.backends import cpu, cuda, cuda_order, errors, selfcheck
-from hf_fastnorm.patching import configurations
+from hf_fastnorm import errors, report
+from hf_fastnorm.backends import cpu, selfcheck
+from hf_fastnorm.backends.cuda import blueprint, order
+from hf_fastnorm.program import operations
+from hf_fastnorm.program.evaluate import evaluate
+from hf_fastnorm.runtime import region
 
 
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
     monkeypatch.setattr(errors, "_warned", {})
     monkeypatch.setattr(selfcheck, "_verdicts", {})
-    configurations._group.cache_clear()
-    yield
-    configurations._group.cache_clear()
+    monkeypatch.setattr(region, "_pools", {})
 
 
 class KernelInPyTorch:
-    """Llama's recipe with every rounding in place, and the given way to take a mean."""
+    """The program with every rounding in place, and the given ways to take its statistics."""
 
-    def __init__(self, mean, variant):
-        self.mean = mean
+    widest_sum = 0
 
-    def bind(self, geometry, eps, scale):
+    def __init__(self, program, statistics):
+        self.program, self.statistics = program, statistics
+
+    def bind(self, jobs):
+        (job,), count = jobs, len(self.program.inputs)
+
         def launch(*tensors):
-            given = dict(zip(geometry.operands, tensors, strict=True))
-            variance = self.mean(given["x"].float().pow(2)) + eps
-            given["output"].copy_(given["weight"] * (given["x"].float() * variance.rsqrt()).to(given["x"].dtype))
-            given.get("variance", variance).copy_(variance)
+            matrices = [
+                tensors[operand.tensor].detach().view(-1, slot.width)
+                for operand, slot in zip(job.operands, self.program.slots, strict=False)
+            ]
+            with mock.patch.dict(operations.STATISTICS, self.statistics):
+                results = evaluate(self.program, matrices[:count], job.constants, job.rows)
+            for matrix, result in zip(matrices[count:], results, strict=False):
+                matrix.copy_(result)
             return True
 
         return launch
+
+
+def use_kernels_with(monkeypatch, **statistics):
+    kernel = functools.cache(lambda program, *layout: KernelInPyTorch(program, statistics))
+    monkeypatch.setattr(cpu, "_kernel", kernel)
 
 
 def in_order(squares):
@@ -61,12 +76,12 @@ def assert_falls_back(stock, patched, inputs):
 
 @pytest.mark.parametrize("width", [64, 576, 4096])
 def test_another_order_of_the_sum_fails(monkeypatch, dtype, width, no_grad):
-    monkeypatch.setattr(cpu, "_kernel", functools.cache(functools.partial(KernelInPyTorch, backwards)))
+    use_kernels_with(monkeypatch, mean=backwards)
     assert_falls_back(*llama_norms(width, dtype), [randn(rows, width, dtype=dtype) for rows in (1, 1, 3, 100)])
 
 
 def test_the_same_kernel_in_eagers_order_passes(monkeypatch, dtype, no_grad):
-    monkeypatch.setattr(cpu, "_kernel", functools.cache(functools.partial(KernelInPyTorch, in_order)))
+    use_kernels_with(monkeypatch, mean=in_order)
     stock, patched = llama_norms(576, dtype)
     x = randn(3, 576, dtype=dtype)
     assert_same(patched(x), stock(x))
@@ -75,35 +90,36 @@ def test_the_same_kernel_in_eagers_order_passes(monkeypatch, dtype, no_grad):
 
 @pytest.mark.gpu
 def test_the_cuda_kernel_with_the_wrong_lanes_fails(monkeypatch, no_grad):
-    monkeypatch.setattr(cuda, "order_of", lambda variant, rows: cuda_order.mean_order(512, variant.width))
+    monkeypatch.setattr(blueprint, "order_of", lambda operation, width, rows, exact: order.mean_order(512, width))
     assert_falls_back(*llama_norms(4096, torch.bfloat16, "cuda"), [randn(1, 4096, dtype=torch.bfloat16, device="cuda")])
 
 
 def test_a_named_back_end_raises_instead(monkeypatch, no_grad):
-    monkeypatch.setattr(cpu, "_kernel", functools.partial(KernelInPyTorch, backwards))
+    use_kernels_with(monkeypatch, mean=backwards)
     with pytest.raises(RuntimeError, match=r"the cpu back end cannot run: .* failed the self-check"):
         llama_norms(576, torch.float32, backend="cpu")[1](randn(3, 576))
 
 
 def test_batch_invariant_numerics_take_another_order_but_no_wrong_result(monkeypatch, no_grad):
     x = randn(3, 576)
-    monkeypatch.setattr(cpu, "_kernel", functools.partial(KernelInPyTorch, backwards))
+    use_kernels_with(monkeypatch, mean=backwards)
     _, patched = llama_norms(576, torch.float32, numerics="batch_invariant")
     patched(x)
     assert all_calls(patched) == {"cpu": 1}
-    monkeypatch.setattr(cpu, "_kernel", functools.partial(KernelInPyTorch, lambda squares: 1.1 * in_order(squares)))
+    use_kernels_with(monkeypatch, mean=lambda squares: 1.1 * in_order(squares))
     assert_falls_back(*llama_norms(576, torch.bfloat16, numerics="batch_invariant"), [x.bfloat16()])
 
 
 def test_a_backward_that_autograd_disagrees_with_is_not_used(monkeypatch):
-    written_out = reference.rms_backward
-
-    def changed(*arguments, **keywords):
-        results = written_out(*arguments, **keywords)
-        return {**results, "input_grad": results["input_grad"] * 1.01}
-
-    monkeypatch.setattr(reference, "rms_backward", changed)
-    assert_falls_back(*llama_norms(576, torch.bfloat16), [randn(3, 576, dtype=torch.bfloat16).requires_grad_()])
+    use_kernels_with(monkeypatch, sum=lambda terms: terms.flip(-1).sum(-1, keepdim=True))
+    models = llama_norms(576, torch.bfloat16)
+    x, seed = randn(3, 576, dtype=torch.bfloat16).requires_grad_(), randn(3, 576, dtype=torch.bfloat16)
+    with pytest.warns(RuntimeWarning, match="failed the self-check") as caught:
+        assert_same(*(torch.autograd.grad(model(x), (x, model.weight), seed) for model in models))
+    assert len(caught) == 1
+    forward, backward = all_calls(models[1])
+    assert forward == "cpu" and backward.startswith("plain PyTorch backward")
+    assert "failed the self-check" in report(models[1]).patched[""]
 
 
 def test_the_random_state_is_left_alone(device):

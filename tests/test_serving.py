@@ -1,6 +1,7 @@
 """The serving forms and the quantising functions, against their formulas written out afresh."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support import assert_same, eager_rms_norm, randn, served_by, unit
 from torch import nn
 
 from hf_fastnorm import ops, serving
+from hf_fastnorm.runtime import plans
 
 SHAPES = [(1, 4096), (3, 5, 96), (7, 769), (300, 1024)]
 CODES = [torch.int8, torch.float8_e4m3fn]
@@ -40,7 +42,7 @@ def assert_values(actual, expected):
     assert_same([tensor.contiguous() for tensor in actual], [tensor.contiguous() for tensor in expected])
 
 
-@pytest.mark.parametrize("measured", [None, 64, "odd"])
+@pytest.mark.parametrize("measured", [None, 7, 64, "odd"])
 def test_rms_norm_module(make, device, measured, no_grad):
     x, residual, weight = make(), make(), make(vector=True)
     measured = x.shape[-1] - 3 if measured == "odd" else measured
@@ -51,6 +53,16 @@ def test_rms_norm_module(make, device, measured, no_grad):
         results = norm(x, residual, 0.3)
     assert results[0] is x and results[1] is residual
     assert_values(results, (unit(total, 1e-5, measured).to(x.dtype) * weight, total.to(x.dtype)))
+
+
+def test_one_trace_serves_every_eps_and_scale(device, no_grad):
+    x, residual, weight = randn(3, 88, device=device), randn(3, 88, device=device), randn(88, device=device)
+    with mock.patch.object(plans, "trace", wraps=plans.trace) as trace:
+        for eps, scale in ((1e-5, 0.3), (0.5, 1.0), (0.0, -2.0), (2.0, 0.5)):
+            norm, total = with_weight(serving.RMSNorm(88, eps), weight), x * scale + residual
+            with served_by(device):
+                assert_same(norm(x.clone(), residual.clone(), scale), (unit(total, eps) * weight, total))
+    assert trace.call_count == 1
 
 
 def test_gemma_module(make, device, no_grad):

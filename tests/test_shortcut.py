@@ -24,9 +24,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from hf_fastnorm import patch_model
-from hf_fastnorm.backends.routing import FALLBACK
-from hf_fastnorm.patching.forwards import norm_of
-from hf_fastnorm.patching.norm import NormPatch
+from hf_fastnorm.patching.patch import patch_of
+from hf_fastnorm.runtime.plans import FALLBACK
+from hf_fastnorm.runtime.region import Region
 
 
 class Norm(nn.Module):
@@ -51,30 +51,31 @@ def warm(device, no_grad):
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "bert"])
 def test_repeated_calls_take_it_and_are_counted(model_type, device, monkeypatch, no_grad):
     stock, patched = with_patched_copy(small_model(model_type, torch.bfloat16, device))
-    ids = tokens(device, batch=1)  # in a larger batch BERT's first add broadcasts, and is not fused
+    ids = tokens(device)
     patched(ids)
     first = all_calls(patched)
-    monkeypatch.delattr(NormPatch, "run")
+    monkeypatch.delattr(Region, "call_the_long_way")
     assert_same(patched(ids + 1)[0], stock(ids + 1)[0])
     assert all_calls(patched) == first + first and all(label.startswith(device) for label in first)
 
 
 def test_only_the_first_layer_meets_new_shapes(device, monkeypatch, no_grad):
     stock, patched = with_patched_copy(small_model("qwen3", torch.bfloat16, device))
-    long_way, run = set(), NormPatch.run
-    monkeypatch.setattr(
-        NormPatch, "run", lambda patch, module, *rest: long_way.add(module) or run(patch, module, *rest)
-    )
+    patched(tokens(device, length=2))
+    long_way, call = set(), Region.call_the_long_way
+    monkeypatch.setattr(Region, "call_the_long_way", lambda region, *rest: long_way.add(region) or call(region, *rest))
     for length in (3, 1, 4, 5, 1, 6, 3):
         assert_same(*(model(tokens(device, length=length)).logits for model in (patched, stock)))
-    assert long_way and long_way <= set(patched.model.layers[0].modules())
+    patches = filter(None, map(patch_of, patched.model.layers[0].modules()))
+    assert long_way and long_way <= {region for patch in patches for region in patch.regions.values()}
     assert_on_kernels(patched, device)
 
 
 def test_other_options_and_settings_have_their_own(warm, device):
     stock, patched, x = warm
     invariant, wider = patch_model(copy.deepcopy(stock), numerics="batch_invariant"), copy.deepcopy(patched)
-    assert not any(norm_of(invariant).shortcuts) and any(norm_of(patched).shortcuts)
+    invariant(x)
+    assert patch_of(invariant).regions["forward"].shortcut is not patch_of(patched).regions["forward"].shortcut
     wider.eps = 0.5
     for eps, norm in [(0.5, wider), (1e-6, patched)] * 2:
         stock.eps = eps
@@ -183,7 +184,7 @@ def test_tensors_without_sizes_or_strides_do_not_abort(extension):
         if sys.argv[1] == "False":
             sys.modules["hf_fastnorm._native"] = None
         from hf_fastnorm import ops, patch_model, report
-        from hf_fastnorm.backends import routing
+        from hf_fastnorm.runtime.operands import matcher
 
         def outcome(function, x):
             try:
@@ -198,7 +199,7 @@ def test_tensors_without_sizes_or_strides_do_not_abort(extension):
             x.to_sparse(), x.to_sparse_csr(), x.to_sparse_bsc((2, 2)), x.to_mkldnn(),
             torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
         ]
-        matches = routing._matcher([x], "cpu", None)
+        matches = matcher([x])
         assert matches(x) and not any(map(matches, odd))
         norm = patch_model(torch.nn.LayerNorm(64))
         for tensor in odd * 2:

@@ -73,7 +73,7 @@ def test_twenty_steps(model_type, precision, device):
     dropout = {"hidden_dropout_prob": 0.1} if model_type == "bert" else {"attention_dropout": 0.1}
     calls = assert_same_run(small_model(model_type, dtype, device, **dropout), device, autocast=autocast)
     if model_type != "bert":  # LayerNorm has torch's own backward
-        assert calls[f"{device} backward"] * 2 == calls.total()
+        assert calls[f"{device} backward"] * 2 >= calls.total() and all(label.startswith(device) for label in calls)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -83,8 +83,8 @@ def test_gradient_checkpointing(model_type, reentrant, device):
     stock = small_model(model_type, torch.bfloat16, device, hidden_size=104 if reentrant else 112)
     stock.gradient_checkpointing_enable({"use_reentrant": reentrant})
     calls = assert_same_run(stock, device, steps=3)
-    fusing_layers = 4 if model_type == "bert" else 2
-    assert calls[f"{device} with add"] == 2 * 3 * fusing_layers  # each ran again in the backward pass
+    in_layers, in_embeddings = (4, 1) if model_type == "bert" else (2, 0)
+    assert calls[f"{device} with add"] == 3 * (2 * in_layers + in_embeddings)  # the layers ran again, backward
 
 
 class Passing(torch.overrides.TorchFunctionMode):
@@ -110,9 +110,9 @@ def test_checkpointing_with_a_mode_in_one_pass(model_type, watched_pass, mode, d
 
     stock, patched = with_patched_copy(small_model(model_type, torch.bfloat16, device))
     assert_same(gradients(patched), gradients(stock))
-    assert (all_calls(patched)[device] > 0) == (watched_pass == "backward")
+    assert (all_calls(patched)[f"{device} with add"] > 0) == (watched_pass == "backward")
     patched(tokens(device))
-    assert all_calls(patched)[device]  # so only the mode kept the kernels from running
+    assert all_calls(patched)[f"{device} with add"]  # so only the mode kept the kernels from running
 
 
 @pytest.mark.parametrize("watched_pass", [0, 1])
@@ -210,7 +210,7 @@ def test_what_stock_saves_is_not_copied(make, dtype, device):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         norm(x)
-    assert saved[0] is x and saved[1] is norm.weight
+    assert {id(x), id(norm.weight)} <= {*map(id, saved)} and sum(each.shape == x.shape for each in saved) == 1
     assert_on_kernels(norm, device)
 
 

@@ -1,6 +1,7 @@
 // Number formats: how a vector of each is read into floats, rounded, and written back.
 
 struct Float32 {
+  static constexpr Text kText = "float32";
   using Element = float;
   using Raw = Floats;
   static INLINE Floats decode(Raw raw) { return raw; }
@@ -9,6 +10,7 @@ struct Float32 {
 };
 
 struct Int32 {
+  static constexpr Text kText = "int32";
   using Element = int;
   using Raw = Ints;
   static INLINE Floats decode(Raw raw) { return __builtin_convertvector(raw, Floats); }
@@ -18,7 +20,7 @@ typedef unsigned short Shorts __attribute__((vector_size(2 * kLanes)));
 typedef unsigned char Bytes __attribute__((vector_size(kLanes)));
 
 INLINE Bits widen(Shorts shorts) {
-#if defined(FASTNORM_AVX512)
+#if FASTNORM_LANES == 16
   return (Bits)_mm512_cvtepu16_epi32((__m256i)shorts);
 #elif defined(FASTNORM_AVX2)
   return (Bits)_mm256_cvtepu16_epi32((__m128i)shorts);
@@ -28,7 +30,7 @@ INLINE Bits widen(Shorts shorts) {
 }
 
 INLINE Shorts narrow(Bits bits) {
-#if defined(FASTNORM_AVX512)
+#if FASTNORM_LANES == 16
   return (Shorts)_mm512_cvtepi32_epi16((__m512i)bits);
 #elif defined(FASTNORM_AVX2)
   return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)bits), _mm256_extracti128_si256((__m256i)bits, 1));
@@ -57,6 +59,7 @@ INLINE Bits small_float_code(Floats size) {
 }
 
 struct BFloat16 {
+  static constexpr Text kText = "bfloat16";
   using Element = unsigned short;
   using Raw = Shorts;
   static INLINE Floats decode(Raw raw) { return (Floats)(widen(raw) << 16); }
@@ -66,19 +69,30 @@ struct BFloat16 {
   // The high half is the nearest even code. A NaN becomes all ones, as in torch's vector code.
   static INLINE Bits rounded_up(Floats values) {
     const Bits bits = (Bits)values;
+#if FASTNORM_LANES == 16
+    const __mmask16 odd = _mm512_test_epi32_mask((__m512i)bits, _mm512_set1_epi32(0x10000));
+    const __m512i bias = _mm512_mask_blend_epi32(odd, _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
+    const __mmask16 number = _mm512_cmp_ps_mask(values, values, _CMP_ORD_Q);
+    return (Bits)_mm512_mask_add_epi32(_mm512_set1_epi32(-1), number, (__m512i)bits, bias);
+#else
     return (bits + 0x7fffu + (bits >> 16 & 1)) | (Bits)(values != values);
+#endif
   }
 };
 
 struct Float16 {
+  static constexpr Text kText = "float16";
   using Element = unsigned short;
   using Raw = Shorts;
-#if defined(FASTNORM_AVX512)
+#if FASTNORM_LANES == 16
   static INLINE Floats decode(Raw raw) { return _mm512_cvtph_ps((__m256i)raw); }
   static INLINE Raw encode(Floats values) { return (Shorts)_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
 #elif defined(FASTNORM_AVX2)
   static INLINE Floats decode(Raw raw) { return _mm256_cvtph_ps((__m128i)raw); }
   static INLINE Raw encode(Floats values) { return (Shorts)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__aarch64__)
+  static INLINE Floats decode(Raw raw) { return (Floats)vcvt_f32_f16((float16x4_t)raw); }
+  static INLINE Raw encode(Floats values) { return (Shorts)vcvt_f16_f32((float32x4_t)values); }
 #else
   static INLINE Floats decode(Raw raw) {
     const Bits bits = widen(raw), size = bits & 0x7fff;
@@ -99,9 +113,9 @@ struct Float16 {
 
 // Nearest even, saturating; NaN gives 0.
 struct Int8 {
+  static constexpr Text kText = "int8";
   using Element = unsigned char;
   using Raw = Bytes;
-  static constexpr float kLargest = 127.f;
 
   static INLINE Raw encode(Floats values) {
     values = select(values > 127.f, splat(127.f), select(values < -128.f, splat(-128.f), values));
@@ -113,6 +127,7 @@ struct Int8 {
 
 // Nearest even, saturating.
 struct Float8 {
+  static constexpr Text kText = "float8_e4m3fn";
   using Element = unsigned char;
   using Raw = Bytes;
   static constexpr float kLargest = 448.f;
@@ -125,28 +140,58 @@ struct Float8 {
   }
 };
 
+// The first `count` elements of a vector, for the end of a row. What is not read is zero.
+#if defined(FASTNORM_AVX512)
+template <class Raw>
+INLINE Raw read_part(const char* from, int count) {
+  const unsigned mask = (1u << count) - 1;
+  if constexpr (sizeof(Raw) == 64) return (Raw)_mm512_maskz_loadu_epi32(mask, from);
+  if constexpr (sizeof(Raw) == 32 && kLanes == 8) return (Raw)_mm256_maskz_loadu_epi32(mask, from);
+  if constexpr (sizeof(Raw) == 32 && kLanes == 16) return (Raw)_mm256_maskz_loadu_epi16(mask, from);
+  if constexpr (sizeof(Raw) == 16) return (Raw)_mm_maskz_loadu_epi16(mask, from);
+}
+
+template <class Raw>
+INLINE void write_part(char* to, Raw raw, int count) {
+  const unsigned mask = (1u << count) - 1;
+  if constexpr (sizeof(Raw) == 64) _mm512_mask_storeu_epi32(to, mask, (__m512i)raw);
+  if constexpr (sizeof(Raw) == 32) _mm256_mask_storeu_epi16(to, mask, (__m256i)raw);
+  if constexpr (sizeof(Raw) == 16) _mm_mask_storeu_epi8(to, mask, (__m128i)raw);
+}
+#else
+template <class Raw>
+__attribute__((noinline)) Raw read_part(const char* from, int count) {
+  Raw raw = {};
+  std::memcpy(&raw, from, count * (sizeof raw / kLanes));
+  return raw;
+}
+
+template <class Raw>
+__attribute__((noinline)) void write_part(char* to, Raw raw, int count) {
+  std::memcpy(to, &raw, count * (sizeof raw / kLanes));
+}
+#endif
+
 template <class Type>
-INLINE Floats load(const void* row, Index column, int count = kLanes) {
-  typename Type::Raw raw = {};
-  std::memcpy(&raw, static_cast<const typename Type::Element*>(row) + column, count * sizeof(typename Type::Element));
+INLINE Floats load(const char* row, Index column, int count = kLanes) {
+  typename Type::Raw raw;
+  const char* from = row + column * sizeof(typename Type::Element);
+  if (count != kLanes) return Type::decode(read_part<decltype(raw)>(from, count));
+  std::memcpy(&raw, from, sizeof raw);
   return Type::decode(raw);
 }
 
 template <class Type>
-INLINE void store(void* row, Index column, Floats values, int count = kLanes) {
+INLINE float load_one(const char* row, Index column) {
+  typename Type::Element element;
+  std::memcpy(&element, row + column * sizeof element, sizeof element);
+  return Type::decode(typename Type::Raw{element})[0];
+}
+
+template <class Type>
+INLINE void store(char* row, Index column, Floats values, int count = kLanes) {
   const typename Type::Raw raw = Type::encode(values);
-  std::memcpy(static_cast<typename Type::Element*>(row) + column, &raw, count * sizeof(typename Type::Element));
-}
-
-// Calls use(Type{}) with the type of a floating-point format, which takes the choice out of its loop.
-template <class Use>
-INLINE void with_type(Format format, Use use) {
-  if (format == Format::bfloat16) return use(BFloat16{});
-  if (format == Format::float16) return use(Float16{});
-  use(Float32{});
-}
-
-INLINE Index bytes_of(Format format) {
-  if (format == Format::int8 || format == Format::float8_e4m3fn) return 1;
-  return format == Format::float16 || format == Format::bfloat16 ? 2 : 4;
+  char* to = row + column * sizeof(typename Type::Element);
+  if (count != kLanes) return write_part(to, raw, count);
+  std::memcpy(to, &raw, sizeof raw);
 }

@@ -28,24 +28,37 @@ INLINE Value cascade_sum(Index count, TermAt term_at) {
   return running[0] + running[1] + running[2] + running[3];
 }
 
-// terms_at(column) gives a vector of terms.
+// terms_at(column, count) gives a vector of terms.
 template <class TermsAt>
 INLINE float sum_terms(Index width, TermsAt terms_at) {
   const Index vectors = width / kLanes;
-  const Floats tail = width % kLanes ? terms_at(vectors * kLanes) : Floats{};
+  const Floats tail = width % kLanes ? terms_at(vectors * kLanes, width % kLanes) : Floats{};
   if (vectors == 0) return cascade_sum<float>(width, [&](Index lane) INLINED { return tail[lane]; });
 
-  const Floats lanes = cascade_sum<Floats>(vectors, [&](Index vector) INLINED { return terms_at(vector * kLanes); });
+  const Floats lanes =
+      cascade_sum<Floats>(vectors, [&](Index vector) INLINED { return terms_at(vector * kLanes, kLanes); });
   float total = 0.f;
   for (int lane = 0; lane < width % kLanes; ++lane) total += tail[lane];
   for (int lane = 0; lane < kLanes; ++lane) total += lanes[lane];
   return total;
 }
 
-INLINE float row_sum(Index width, const float* values) {
-  return sum_terms(width, [=](Index column) INLINED { return at(values, column); });
-}
+template <bool Divided, class Terms>
+struct RowSum {
+  static constexpr Text kText = Text(Divided ? "mean" : "sum") + ":float32(" + Terms::kText + ")";
 
-INLINE float sum_of_products(Index width, const float* a, const float* b) {
-  return sum_terms(width, [=](Index column) INLINED { return at(a, column) * at(b, column); });
-}
+  static void run(const Instruction& instruction, char* const* bases, Index rows) {
+    const Index width = instruction.width;
+    Rows<Terms> row(instruction, bases);
+    for (; rows; --rows, row.advance()) {
+      row.enter();
+      const float sum = sum_terms(width, [&](Index column, int count) INLINED { return row.at(column, count); });
+      row.report(Divided ? sum / width : sum);
+    }
+  }
+};
+
+template <class Terms>
+using Sum = RowSum<false, Terms>;
+template <class Terms>
+using Mean = RowSum<true, Terms>;

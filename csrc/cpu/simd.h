@@ -1,4 +1,4 @@
-// Vectors of FASTNORM_LANES floats. kernels.h includes this once for each width.
+// Vectors of FASTNORM_LANES floats. loops.h includes this once for each width.
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
@@ -10,12 +10,6 @@ typedef int Ints __attribute__((vector_size(4 * kLanes)));
 typedef unsigned Bits __attribute__((vector_size(4 * kLanes)));
 
 INLINE Floats splat(float value) { return value - Floats{}; }
-
-INLINE Floats at(const float* row, Index column) {
-  Floats values;
-  std::memcpy(&values, row + column, sizeof values);
-  return values;
-}
 
 // `mask` is the result of a comparison.
 template <class Vector>
@@ -43,11 +37,22 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+INLINE Floats square_root(Floats values) {
+#if FASTNORM_LANES == 16
+  return _mm512_sqrt_ps(values);
+#elif defined(FASTNORM_AVX2)
+  return _mm256_sqrt_ps(values);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
+  return values;
+#endif
+}
+
 // Calls visit(column, count) along a row. Inlining makes `count` a constant for all but the last vector.
 template <class Visit>
 INLINE void for_each_vector(Index width, Visit visit) {
   Index column = 0;
-#pragma GCC unroll 4
+#pragma GCC unroll 2
   for (; column + kLanes <= width; column += kLanes) visit(column, kLanes);
-  if (column < width) visit(column, static_cast<int>(width - column));
+  if (column < width) visit(column, static_cast<int>(width & (kLanes - 1)));
 }

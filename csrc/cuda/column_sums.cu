@@ -3,9 +3,13 @@
 // Eager spreads the rows over blocks of four threads with four running sums each: row r joins chain
 // r % (16 * blocks). A thread adds up its sums, a block folds its threads, and then four threads take the
 // blocks in turn and are folded. The input is one row for each chain.
-constexpr bool kDense = true;
 
-#include "arguments.h"
+// Packed by backends/cuda/column_sums.py.
+struct Arguments {
+  const float4* chains;
+  float4* sums;
+  int chain_count, pitch;  // a row has `pitch` quads
+};
 
 constexpr int kQuads = 8;     // of columns, for each of our blocks
 constexpr int kWorkers = 64;  // threads for each quad
@@ -20,10 +24,10 @@ float4 fold_four(ValueOf value_of) {
 
 extern "C" __global__ void __launch_bounds__(kQuads* kWorkers) column_sums(const Arguments arguments) {
   __shared__ float4 shared[kWorkers][kQuads];
-  const int blocks = arguments.rows / (kEagerThreads * kEagerSums), worker = threadIdx.y;
-  const Index pitch = arguments.row_strides[0][kInput] / sizeof(float4);
-  const Index quad = min(static_cast<Index>(blockIdx.x) * kQuads + threadIdx.x, pitch - 1);
-  const float4* chains = reinterpret_cast<const float4*>(arguments.data[kInput]) + quad;
+  const int blocks = arguments.chain_count / (kEagerThreads * kEagerSums), worker = threadIdx.y;
+  const long long pitch = arguments.pitch;
+  const int quad = min(blockIdx.x * kQuads + threadIdx.x, arguments.pitch - 1);
+  const float4* chains = arguments.chains + quad;
 
   float4 running = {};
   for (int first = 0; first < blocks; first += kWorkers) {
@@ -42,7 +46,6 @@ extern "C" __global__ void __launch_bounds__(kQuads* kWorkers) column_sums(const
   shared[worker][threadIdx.x] = running;
   __syncthreads();
   if (worker == 0) {
-    reinterpret_cast<float4*>(arguments.data[kOutput])[quad] =
-        fold_four([&](int thread) { return shared[thread][threadIdx.x]; });
+    arguments.sums[quad] = fold_four([&](int thread) { return shared[thread][threadIdx.x]; });
   }
 }

@@ -96,7 +96,7 @@ struct Total {
   static constexpr int kFields = 1;
   float value;
 
-  static Total merge(Total low, Total high) { return {low.value + high.value}; }
+  static Total merge(Total low, Total high) { return {__fadd_rn(low.value, high.value)}; }
 
   template <class Function>
   Total map(Function function) const {

@@ -2,22 +2,15 @@
 // Written against PTX, because users have no CUDA toolkit and so no cuda_fp16.h.
 #pragma once
 
-// Stands for the format of an operand that a variant does not have.
-struct absent {
-  static constexpr int kBytes = 4;
-  static float decode(unsigned, int) { return 0.f; }
-  static unsigned encode(const float*) { return 0; }
-};
-
-template <class Format>
-constexpr bool kPresent = true;
-template <>
-constexpr bool kPresent<absent> = false;
-
 struct float32 {
   static constexpr int kBytes = 4;
   static float decode(unsigned word, int) { return __uint_as_float(word); }
   static unsigned encode(const float* values) { return __float_as_uint(values[0]); }
+};
+
+// The result of a comparison: 0 or 1, as a float32.
+struct truth : float32 {
+  static unsigned encode(const float* values) { return __float_as_uint(values[0] != 0.f ? 1.f : 0.f); }
 };
 
 struct int32 {
@@ -73,7 +66,6 @@ struct bfloat16 {
 // Nearest even, saturating; NaN gives 0.
 struct int8 {
   static constexpr int kBytes = 1;
-  static constexpr float kLargest = 127.f;
 
   static unsigned encode(const float* values) {
     int codes[4];

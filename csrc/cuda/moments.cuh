@@ -1,11 +1,11 @@
 // A row's mean and variance as torch's own LayerNorm and RMSNorm kernels find them (docs/numerics.md).
-// Each fmaf below is one that nvcc forms in those kernels.
+// Each fmaf below is one that nvcc forms in those kernels. The _rn functions keep it from forming others here.
 #pragma once
 
 #include "fold.cuh"
 
 // Counts that are the same in every thread are compile-time constants, and so are their reciprocals.
-constexpr bool kEvenCounts = kWidth % (kFoldsInRegisters ? kStepWidth : kRoundWidth) == 0;
+constexpr bool kEvenCounts = kMeasuredWidth % (kFoldsInRegisters ? kStepWidth : kRoundWidth) == 0;
 
 // Welford's running moments. Torch has one kernel for rows of whole quads and another for the rest.
 struct Moments {
@@ -14,10 +14,10 @@ struct Moments {
   float mean, squares, count;
 
   void push(float value) {
-    const float delta = value - mean;
+    const float delta = __fsub_rn(value, mean);
     count += 1.f;
-    mean = kQuads ? fmaf(delta, 1.f / count, mean) : mean + delta / count;
-    squares = fmaf(delta, value - mean, squares);
+    mean = kQuads ? fmaf(delta, 1.f / count, mean) : __fadd_rn(mean, delta / count);
+    squares = fmaf(delta, __fsub_rn(value, mean), squares);
   }
 
   static Moments merge(Moments low, Moments high) {
@@ -44,30 +44,36 @@ struct Moments {
 
 // Pushes each lane's columns into a State, in order, and folds the lanes.
 template <class State, class Values, class Push>
-State reduce_row(Values values, Push push) {
+State reduce_row(const Row& row, Values values, Push push) {
   static_assert(kStepWidth <= kRoundWidth && kVector >= kLaneVector);
   State lanes[kSets][kLanesPerVector] = {};
-  for_each_vector([&](int step, int column) {
-    const Floats vector = values(step, column);
+  for_each_vector<kMeasuredWidth>(row, [&](Place at) {
+    const Floats vector = values(at).floats();
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) push(lanes[step % kSets][i / kLaneVector], vector.at[i]);
+    for (int i = 0; i < kVector; ++i) push(lanes[at.step % kSets][i / kLaneVector], vector.at[i]);
   });
   return fold_lanes<State>([&](int set, int lane) { return lanes[set][lane]; });
 }
 
-struct Statistics {
+struct Spread {
   float mean, variance;
 };
 
 template <class Values>
-Statistics row_statistics(Values values) {
-  if constexpr (kKind == Kind::torch_rms && Moments::kQuads) {
+Spread row_spread(const Row& row, Values values) {
+  const Moments all = reduce_row<Moments>(row, values, [](Moments& moments, float value) { moments.push(value); });
+  return {all.mean, all.squares / kMeasuredWidth};
+}
+
+template <class Values>
+float mean_square(const Row& row, Values values) {
+  if constexpr (Moments::kQuads) {
     const auto push = [](Total& total, float value) { total.value = fmaf(value, value, total.value); };
-    return {0.f, reduce_row<Total>(values, push).value / kWidth};
+    return reduce_row<Total>(row, values, push).value / kMeasuredWidth;
   } else {
-    const Moments all = reduce_row<Moments>(values, [](Moments& moments, float value) { moments.push(value); });
-    const float variance = all.squares / kWidth;
-    if constexpr (kKind == Kind::torch_rms) return {0.f, fmaf(all.mean, all.mean, variance)};
-    return {all.mean, variance};
+    const Spread spread = row_spread(row, values);
+    return fmaf(spread.mean, spread.mean, spread.variance);
   }
 }
+
+inline float inverse_root(float variance, float eps) { return rsqrtf(__fadd_rn(variance, eps)); }

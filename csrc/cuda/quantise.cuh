@@ -25,11 +25,11 @@ inline unsigned largest_in_warp(unsigned value) {
   return value;
 }
 
-template <class Values>
-float largest_magnitude(Values values) {
+template <int Width, class Values>
+float largest_magnitude(const Row& row, Values values) {
   unsigned largest = 0;
-  for_each_vector([&](int step, int column) {
-    const Floats vector = values(step, column);
+  for_each_vector<Width>(row, [&](Place at) {
+    const Floats vector = values(at).floats();
 #pragma unroll
     for (int i = 0; i < kVector; ++i) largest = larger_magnitude(largest, vector.at[i]);
   });
@@ -45,37 +45,24 @@ float largest_magnitude(Values values) {
   return __uint_as_float(largest);
 }
 
-// The scale that takes the row's largest magnitude to the format's. It is never 0.
-template <class Format, class Values>
-float fitting_scale(Values values) {
-  constexpr float kSmallestNormal = 0x1p-126f;
-  const float scale = largest_magnitude(values) / Format::kLargest;
-  return scale < kSmallestNormal ? kSmallestNormal : scale;
+// Calls use(divide), where divide(values) gives quotients that round to the same codes as values / scale.
+//
+// For a moderate scale that takes a third of the time: the row shares the reciprocal, and one correction by the exact
+// remainder rounds each quotient properly. Far beyond the largest code the correction could turn an infinity into NaN,
+// so it is left out there. Knowing the `largest` magnitude among the values saves that test.
+template <class Use, class... Largest>
+void with_divisor(float scale, Use use, Largest... largest) {
+  constexpr float kFar = 1024.f;
+  const float estimate = __fdividef(1.f, scale);
+  const float reciprocal = fmaf(estimate, fmaf(-scale, estimate, 1.f), estimate);
+  const auto quickly = [&](float value) {
+    const float rough = __fmul_rn(value, reciprocal);
+    const float corrected = fmaf(-reciprocal, fmaf(scale, rough, -value), rough);
+    return sizeof...(largest) || fabsf(rough) < kFar ? corrected : rough;
+  };
+  if (scale > 0x1p-60f && scale < 0x1p60f && ((largest < kFar * scale) && ...)) {
+    use([&](auto values) { return elementwise<float32>(quickly, values); });
+  } else {
+    use([&](auto values) { return elementwise<float32>([&](float value) { return value / scale; }, values); });
+  }
 }
-
-// A row's scale.
-class Divisor {
- public:
-  explicit Divisor(float scale) : scale_(scale) {
-    const float estimate = __fdividef(1.f, scale);
-    reciprocal_ = fmaf(estimate, fmaf(-scale, estimate, 1.f), estimate);
-  }
-
-  Floats divide(Floats values) const { return values / scale_; }
-
-  bool is_moderate() const { return scale_ > 0x1p-60f && scale_ < 0x1p60f; }
-
-  // For a moderate scale: the same codes at a third of the cost. The reciprocal is shared, and one correction by
-  // the exact remainder rounds each quotient properly.
-  Floats divide_quickly(Floats values) const {
-    return Floats::from([&](int i) {
-      const float rough = values.at[i] * reciprocal_;
-      const float corrected = fmaf(-reciprocal_, fmaf(scale_, rough, -values.at[i]), rough);
-      // Far beyond the largest code the correction could turn an infinity into NaN.
-      return kFindsScale || fabsf(rough) < 1024.f ? corrected : rough;
-    });
-  }
-
- private:
-  float scale_, reciprocal_;
-};

@@ -1,85 +1,92 @@
 // How threads share a row: kThreads of them walk along it together, kVector columns each at every step.
-// A block is kThreads x kRowsPerBlock.
 #pragma once
 
-#include "vectors.cuh"
+#include "spans.cuh"
 
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffffu;
 constexpr int kStepWidth = kThreads * kVector;
-constexpr int kSteps = (kWidth + kStepWidth - 1) / kStepWidth;
 
-// Lets the next kernel's launch overlap this one. No memory may be touched before this call.
-inline void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+template <int Width>
+constexpr int kSteps = (Width + kStepWidth - 1) / kStepWidth;
+
+// Calls visit(place) for this thread's vectors among Width columns.
+template <int Width, class Visit>
+void for_each_vector(const Row& row, Visit visit) {
+  constexpr int kWholeSteps = Width / kStepWidth;
+  constexpr int kUnroll = kResident ? kSteps<Width> : 4;
+  const int first = row.thread * kVector;
+#pragma unroll kUnroll
+  for (int step = 0; step < kWholeSteps; ++step) visit(Place{step, step * kStepWidth + first});
+  if constexpr (Width % kStepWidth != 0) {
+    if (first < Width % kStepWidth) visit(Place{kWholeSteps, kWholeSteps * kStepWidth + first});
+  }
 }
 
-inline int row_in_block() { return kRowsPerBlock == 1 ? 0 : threadIdx.y; }
+// A thread's share of a value, in registers.
+template <class Held, int Width>
+struct Tile {
+  Held steps[kSteps<Width>];
 
-inline Index first_row_of_block() { return static_cast<Index>(blockIdx.x) * kRowsPerBlock; }
+  Held operator[](Place at) const { return steps[at.step]; }
 
-// Threads past the last row must still take part in shuffles and barriers: they redo that row and store nothing.
-struct Assignment {
-  Index number;
-  bool stores;
-
-  Assignment(const Arguments& arguments, Index first_row) {
-    const Index wanted = first_row + row_in_block();
-    stores = kRowsPerBlock == 1 || wanted < arguments.rows;
-    number = stores ? wanted : arguments.rows - 1;
+  // The same, for another reading once `awaited` is known. Left to itself the compiler keeps the floats of the first
+  // reading, in twice the registers, so for long rows the words pass through a zero that it cannot see.
+  Held after(float awaited, Place at) const {
+    if constexpr (Held::kPerWord == 1 || Width <= 32 * kThreads) return steps[at.step];
+    const unsigned zero = __float_as_uint(awaited) & blockIdx.z;
+    return Held::of_words([&](int word) { return steps[at.step].words.at[word] ^ zero; });
   }
-
-  bool reports() const { return stores && threadIdx.x == 0; }
 };
 
-// Calls visit(step, column) for this thread's vectors among the first Width columns.
-template <int Width = kWidth, class Visit>
-void for_each_vector(Visit visit) {
-  constexpr int kWholeSteps = Width / kStepWidth;
-  constexpr int kUnroll = kResident ? kSteps : 4;
-  const int first = threadIdx.x * kVector;
-#pragma unroll kUnroll
-  for (int step = 0; step < kWholeSteps; ++step) visit(step, step * kStepWidth + first);
-  if constexpr (Width % kStepWidth != 0) {
-    if (first < Width % kStepWidth) visit(kWholeSteps, kWholeSteps * kStepWidth + first);
-  }
+// Computes all of a thread's share at once, which puts its loads in flight together.
+template <int Width, class Compute>
+auto hold(const Row& row, Compute compute) {
+  Tile<decltype(compute(Place{})), Width> tile = {};
+  for_each_vector<Width>(row, [&](Place at) { tile.steps[at.step] = compute(at); });
+  return tile;
 }
 
-// A thread's share of a row, as a function of (step, column). With Keep it is computed at once and held in
-// registers, which puts all its loads in flight together. Without, it is computed at every use.
-template <bool Keep, class Compute>
-auto tile(Compute compute) {
-  if constexpr (Keep) {
-    struct {
-      decltype(compute(0, 0)) at[kSteps];
-    } kept = {};
-    for_each_vector([&](int step, int column) { kept.at[step] = compute(step, column); });
-    return [kept](int step, int) { return kept.at[step]; };
+// Several spans that are stored in one loop, or a vector for each of them.
+template <class First, class Rest>
+struct Several {
+  First first;
+  Rest rest;
+
+  template <class Vectors>
+  void store(Place at, const Vectors& vectors) const {
+    first.store(at, vectors.first);
+    rest.store(at, vectors.rest);
+  }
+};
+
+template <class First, class... Rest>
+auto several(First first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return first;
   } else {
-    return compute;
+    return Several<First, decltype(several(rest...))>{first, several(rest...)};
   }
 }
 
-// Calls store(step, column, compute(step, column)) along the row, a few vectors at a time. The compiler moves no
-// load of a weight past a store: so a batch's loads overlap, and those of later batches take no registers yet.
-template <class Compute, class Store>
-void for_each_result(Compute compute, Store store) {
+// Stores compute(place) along the row, a few vectors at a time. The compiler moves no load of a weight past a store:
+// so a batch's loads overlap, and those of later batches take no registers yet.
+template <int Width, class Target, class Compute>
+void store(const Row& row, Target target, Compute compute) {
+  if (!row.exists) return;
   if constexpr (kResident) {
     constexpr int kBatch = 16 / kVector;
-    decltype(compute(0, 0)) results[kSteps];
+    decltype(compute(Place{})) results[kSteps<Width>];
 #pragma unroll
-    for (int batch = 0; batch * kBatch < kSteps; ++batch) {
-      for_each_vector([&](int step, int column) {
-        if (step / kBatch == batch) results[step] = compute(step, column);
+    for (int batch = 0; batch * kBatch < kSteps<Width>; ++batch) {
+      for_each_vector<Width>(row, [&](Place at) {
+        if (at.step / kBatch == batch) results[at.step] = compute(at);
       });
-      for_each_vector([&](int step, int column) {
-        if (step / kBatch == batch) store(step, column, results[step]);
+      for_each_vector<Width>(row, [&](Place at) {
+        if (at.step / kBatch == batch) target.store(at, results[at.step]);
       });
     }
   } else {
-    for_each_vector([&](int step, int column) { store(step, column, compute(step, column)); });
+    for_each_vector<Width>(row, [&](Place at) { target.store(at, compute(at)); });
   }
 }

@@ -1,162 +1,120 @@
-// kVector neighbouring values of a row: in float32 for arithmetic, packed for holding, loading and storing.
+// Neighbouring values of a row: packed in their format for holding and moving, in float32 for arithmetic.
 #pragma once
 
-#include "arguments.h"
 #include "formats.cuh"
 
-// Kernels are compiled without fused multiply-add, so each operator rounds by itself, as in eager PyTorch.
 struct Floats {
   float at[kVector];
 
-  Floats() = default;
-
-  Floats(float value) {
+  void operator+=(const Floats& other) {
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) at[i] = value;
-  }
-
-  template <class Function>
-  static Floats from(Function value_at) {
-    Floats result;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) result.at[i] = value_at(i);
-    return result;
+    for (int i = 0; i < kVector; ++i) at[i] = __fadd_rn(at[i], other.at[i]);
   }
 };
 
-inline Floats operator+(Floats a, Floats b) {
-  return Floats::from([&](int i) { return a.at[i] + b.at[i]; });
-}
-inline Floats operator-(Floats a, Floats b) {
-  return Floats::from([&](int i) { return a.at[i] - b.at[i]; });
-}
-inline Floats operator*(Floats a, Floats b) {
-  return Floats::from([&](int i) { return a.at[i] * b.at[i]; });
-}
-inline Floats operator/(Floats a, Floats b) {
-  return Floats::from([&](int i) { return a.at[i] / b.at[i]; });
-}
-inline Floats multiply_add(Floats a, Floats b, Floats c) {
-  return Floats::from([&](int i) { return fmaf(a.at[i], b.at[i], c.at[i]); });
-}
-
-template <int Bytes>
-struct Unsigned;
-template <>
-struct Unsigned<1> {
-  using Type = unsigned char;
-};
-template <>
-struct Unsigned<2> {
-  using Type = unsigned short;
-};
-template <>
-struct Unsigned<4> {
-  using Type = unsigned;
+template <int Count>
+struct alignas(Count < 4 ? 4 * Count : 16) Words {
+  unsigned at[Count];
 };
 
-template <class Format>
-struct Packed {
-  using Element = typename Unsigned<Format::kBytes>::Type;
+template <class Format, int Count = kVector>
+struct Vector {
   static constexpr int kPerWord = 4 / Format::kBytes;
-  static constexpr int kWords = (kVector + kPerWord - 1) / kPerWord;
-  // Otherwise values move one by one, which serves any address and any column stride.
-  static constexpr bool kMovesWhole = kAligned && kVector >= kPerWord;
+  static constexpr int kWords = (Count + kPerWord - 1) / kPerWord;
 
-  struct alignas(kWords < 4 ? 4 * kWords : 16) Words {
-    unsigned at[kWords];
-  } words;
+  Words<kWords> words;
 
-  Packed() = default;
-
-  explicit Packed(Floats values) {
-    float padded[kWords * kPerWord] = {};
+  // Rounds value_at(0), ..., value_at(Count - 1) to the format.
+  template <class ValueAt>
+  static Vector of_values(ValueAt value_at) {
+    float values[kWords * kPerWord] = {};
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) padded[i] = values.at[i];
-#pragma unroll
-    for (int word = 0; word < kWords; ++word) words.at[word] = Format::encode(padded + word * kPerWord);
+    for (int i = 0; i < Count; ++i) values[i] = value_at(i);
+    return of_words([&](int word) { return Format::encode(values + word * kPerWord); });
   }
 
-  Floats floats() const {
-    return Floats::from([&](int i) { return Format::decode(words.at[i / kPerWord], i % kPerWord); });
-  }
-
-  // The same, for a second reading once `awaited` is known. Left to itself the compiler keeps the floats of the
-  // first reading, in twice the registers, so for long rows the words pass through a zero that it cannot see.
-  Floats floats_after(float awaited) const {
-    Packed copy = *this;
-    if constexpr (kPerWord > 1 && kResident && kWidth > 32 * kThreads) {
-      const unsigned zero = __float_as_uint(awaited) & blockIdx.z;
-#pragma unroll
-      for (int word = 0; word < kWords; ++word) copy.words.at[word] ^= zero;
-    }
-    return copy.floats();
-  }
-};
-
-template <class Format>
-Floats round_to(Floats values) {
-  return Packed<Format>(values).floats();
-}
-
-// One row of one operand.
-template <class Format>
-class Span {
-  using Vector = Packed<Format>;
-
- public:
-  Span(const Row& row, int slot)
-      : start_(row.start(slot, slot == kWeight || slot == kBias ? 0 : kWidth * Format::kBytes)),
-        stride_(kAligned ? Format::kBytes : row.column_stride(slot)) {}
-
-  explicit Span(char* contiguous) : start_(contiguous), stride_(Format::kBytes) {}
-
-  Vector load(int column) const {
+  template <class BitsAt>
+  static Vector of_bits(BitsAt bits_at) {
     Vector vector = {};
-    if constexpr (kPresent<Format> && Vector::kMovesWhole) {
-      vector.words = at<typename Vector::Words>(column);
-    } else if constexpr (kPresent<Format>) {
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) {
-        const unsigned bits = at<typename Vector::Element>(column + i);
-        vector.words.at[i / Vector::kPerWord] |= bits << shift(i);
-      }
-    }
+    for (int i = 0; i < Count; ++i) vector.words.at[i / kPerWord] |= static_cast<unsigned>(bits_at(i)) << shift(i);
     return vector;
   }
 
-  void store(int column, Vector vector) const {
-    if constexpr (Vector::kMovesWhole) {
-      at<typename Vector::Words>(column) = vector.words;
-    } else {
+  template <class WordAt>
+  static Vector of_words(WordAt word_at) {
+    Vector vector;
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) {
-        at<typename Vector::Element>(column + i) = vector.words.at[i / Vector::kPerWord] >> shift(i);
-      }
-    }
+    for (int word = 0; word < kWords; ++word) vector.words.at[word] = word_at(word);
+    return vector;
   }
 
-  // Has the L2 cache fetch the row that lies `rows` further on, so that memory is busy while a long row is worked on.
-  void prefetch(Index rows) const {
-#if __CUDA_ARCH__ >= 900
-    constexpr unsigned kRowBytes = kWidth * Format::kBytes;
-    if constexpr (kPresent<Format> && kDense && kRowBytes % 16 == 0) {
-      const auto address = __cvta_generic_to_global(start_ + rows * kRowBytes);
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "n"(kRowBytes) : "memory");
-    }
-#endif
+  float operator[](int i) const { return Format::decode(words.at[i / kPerWord], i % kPerWord); }
+
+  unsigned bits(int i) const { return words.at[i / kPerWord] >> shift(i) & ~0u >> (32 - 8 * Format::kBytes); }
+
+  Floats floats() const {
+    Floats values;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) values.at[i] = (*this)[i];
+    return values;
   }
 
  private:
-  static int shift(int index) { return index % Vector::kPerWord * 8 * Format::kBytes; }
-
-  template <class Type>
-  Type& at(int column) const {
-    char* address = start_ + column * stride_;
-    __builtin_assume(__isGlobal(address));
-    return *reinterpret_cast<Type*>(address);
-  }
-
-  char* start_;
-  Index stride_;
+  static int shift(int i) { return i % kPerWord * 8 * Format::kBytes; }
 };
+
+// One value for all columns.
+template <class Format>
+Vector<Format> repeat(float value) {
+  return Vector<Format>::of_values([&](int) { return value; });
+}
+
+// Columns with stride 2 move together with their neighbours, so that memory sees whole vectors.
+template <class Format>
+Vector<Format> evens(Vector<Format, 2 * kVector> pairs) {
+  return Vector<Format>::of_bits([&](int i) { return pairs.bits(2 * i); });
+}
+
+template <class Format>
+Vector<Format> odds(Vector<Format, 2 * kVector> pairs) {
+  return Vector<Format>::of_bits([&](int i) { return pairs.bits(2 * i + 1); });
+}
+
+template <class Format>
+Vector<Format, 2 * kVector> interleave(Vector<Format> even, Vector<Format> odd) {
+  return Vector<Format, 2 * kVector>::of_bits([&](int i) { return (i % 2 ? odd : even).bits(i / 2); });
+}
+
+// What is left of a value once it is stored in this format.
+template <class Format>
+float rounded(float value) {
+  if constexpr (Format::kBytes == 1) {
+    return value;  // no step reads a code, and its store will round it
+  } else {
+    return Vector<Format, 1>::of_values([&](int) { return value; })[0];
+  }
+}
+
+// A step's value is a Vector, or a float if it is the same for the whole row.
+template <class Value>
+constexpr bool kIsScalar = false;
+template <>
+constexpr bool kIsScalar<float> = true;
+
+inline float element(float value, int) { return value; }
+
+template <class Format>
+float element(const Vector<Format>& vector, int i) {
+  return vector[i];
+}
+
+// Applies a function of floats to each column, and rounds its results to the format.
+template <class Format, class Function, class... Values>
+auto elementwise(Function function, Values... values) {
+  if constexpr ((kIsScalar<Values> && ...)) {
+    return rounded<Format>(function(values...));
+  } else {
+    return Vector<Format>::of_values([&](int i) { return function(element(values, i)...); });
+  }
+}

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "changes.h"
+
 namespace {
 
 // `Read` and `Check` in runtime/guard.py.
@@ -13,6 +15,7 @@ enum Action : int {
   kItem,
   kNamespace,
   kField,
+  kLength,
   kApply,
   kAsk,
   kIs,
@@ -39,6 +42,8 @@ struct Entry {
 // It borrows its objects from a tuple that is kept beside it, where the cycle collector can see them.
 struct Guard {
   std::vector<Entry> entries;  // half of all steps are of this kind, and need nothing from the others
+  bool entries_are_watched = true;
+  mutable std::uint64_t entries_held_at = 0;  // `dict_changes` when they last held
   std::vector<Step> steps;
   std::vector<PyObject*> known;  // for each slot its constant or expected value, or else null
   std::vector<int> operand_slots;
@@ -117,6 +122,7 @@ bool run(const Step& step, Slots& slots, PyObject* missing) {
     case kItem:       read = share(item(value, key, missing)); break;
     case kNamespace:  read.reset(PyObject_GenericGetDict(value, nullptr)); break;
     case kField:      read = field(value, key); break;
+    case kLength:     if (PyDict_Check(value)) read.reset(PyLong_FromSsize_t(PyDict_Size(value))); break;
     case kApply:      read.reset(PyObject_CallFunctionObjArgs(key, value, nullptr)); break;
     case kAsk:        read.reset(PyObject_CallNoArgs(key)); break;
     case kIs:         return value == key;
@@ -132,20 +138,26 @@ bool run(const Step& step, Slots& slots, PyObject* missing) {
   return true;
 }
 
-// `slots` holds the function and its arguments. The operands come after the items of `first`, if that is not null.
-PyObject* evaluate(const Guard& guard, Slots& slots, PyObject* first = nullptr) {
+bool entries_hold(const Guard& guard) {
+  const std::uint64_t now = dict_changes;
+  if (guard.entries_held_at == now) return true;
   for (const auto& [dict, key, expected] : guard.entries) {
     PyObject* found = PyDict_GetItemWithError(dict, key);
-    if ((found ? found : guard.missing) != expected) return none_unless_interrupted();
+    if ((found ? found : guard.missing) != expected) return false;
   }
+  if (guard.entries_are_watched) guard.entries_held_at = now;
+  return true;
+}
+
+// `slots` holds the function and its arguments.
+PyObject* evaluate(const Guard& guard, Slots& slots) {
+  if (!entries_hold(guard)) return none_unless_interrupted();
   for (const Step& step : guard.steps) {
     if (!run(step, slots, guard.missing)) return none_unless_interrupted();
   }
-  const Py_ssize_t given = first ? PyTuple_Size(first) : 0, all = given + guard.operand_slots.size();
-  PyObject* operands = PyTuple_New(all);
-  for (Py_ssize_t index = 0; operands && index < all; ++index) {
-    PyObject* operand = index < given ? PyTuple_GetItem(first, index) : slots[guard.operand_slots[index - given]];
-    PyTuple_SetItem(operands, index, Py_NewRef(operand));
+  PyObject* operands = PyTuple_New(guard.operand_slots.size());
+  for (std::size_t index = 0; operands && index < guard.operand_slots.size(); ++index) {
+    PyTuple_SetItem(operands, index, Py_NewRef(slots[guard.operand_slots[index]]));
   }
   return operands;
 }
@@ -182,6 +194,7 @@ void append(Guard& guard, Step step) {
     PyObject* container = guard.known[last->slot];
     if (last->action == kItem && container && PyDict_CheckExact(container) && PyUnicode_CheckExact(last->key)) {
       guard.entries.push_back({container, last->key, last->expected});
+      guard.entries_are_watched = guard.entries_are_watched && watch_dict(container);
       guard.steps.pop_back();
     }
     return;
@@ -223,13 +236,4 @@ PyObject* compile_guard(PyObject*, PyObject* parameters) {
   guard.release();
   const Owned pair(PyTuple_Pack(2, capsule.get(), parameters));
   return pair ? PyCFunction_NewEx(&operands_method, pair.get(), nullptr) : nullptr;
-}
-
-Owned guarded_operands(PyObject* compiled, PyObject* const* given, Py_ssize_t count, PyObject* first) {
-  if (PyCFunction_GetFunction(compiled) != operands_method.ml_meth) return Owned(out_of_date());
-  const Guard& guard = guard_in(PyCFunction_GetSelf(compiled));
-  if (count != 1 + guard.argument_count || PyTuple_Size(guard.keywords)) return Owned(Py_NewRef(Py_None));
-  Slots slots(guard.known);
-  for (Py_ssize_t index = 0; index < count; ++index) slots.fill(index, share(given[index]));
-  return Owned(evaluate(guard, slots, first));
 }

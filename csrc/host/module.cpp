@@ -7,10 +7,11 @@ namespace {
 
 PyMethodDef methods[] = {{"bind_cpu", catching<bind_cpu>, METH_VARARGS, nullptr},
                          {"bind_cuda", catching<bind_cuda>, METH_VARARGS, nullptr},
+                         {"cpu_loops", catching<cpu_loops>, METH_VARARGS, nullptr},
                          {"compile_guard", catching<compile_guard>, METH_VARARGS, nullptr},
                          {"without_exceptions", without_exceptions, METH_O, nullptr},
                          fast_method("allocate_and_launch", allocate_and_launch),
-                         fast_method("take_shortcut", catching<take_shortcut>),
+                         fast_method("take_shortcut", take_shortcut),
                          {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods};

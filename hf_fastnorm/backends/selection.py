@@ -1,12 +1,17 @@
-"""Picks the back end for a variant."""
+"""Picks the back end."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 
+from ..errors import BackendFailure, Declined, Mismatch, NotNow, warn_once
 from . import cpu, cuda, selfcheck, triton
-from .errors import BackendFailure, Declined, Mismatch, NotNow, warn_once
-from .variant import Backend, Kernel, Variant
+from .interface import Backend, Kernel, Task
+
+Made = TypeVar("Made")
 
 # "auto" tries them in this order.
 BACKENDS: dict[str, Backend] = {"cuda": cuda, "cpu": cpu, "triton": triton}
@@ -35,34 +40,33 @@ def missing_on(device: torch.device) -> str | None:
     return "; ".join(reason for reason in reasons if reason) if all(reasons) else None
 
 
-def checked_kernel(variant: Variant, rows: int, device: torch.device, choice: str) -> tuple[str, Kernel]:
-    """A kernel that has passed its self-check, and its back end's name."""
-    check_device(choice, device)
-    if choice == "triton" and variant.backward:
-        choice = "auto"  # it has no backward of its own
-    candidates = [
-        backend for backend in BACKENDS.values() if backend.serves(device) and choice in ("auto", backend.NAME)
-    ]
+def checked_kernel(backend: Backend, task: Task) -> Kernel:
+    kernel = backend.build(task)
+    selfcheck.require_equal(kernel, task)
+    return kernel
 
-    refusals: list[Declined] = []
-    for backend in candidates:
+
+def first_that_serves(device: torch.device, choice: str, make: Callable[[Backend], Made]) -> Made:
+    """What `make` gives for the first back end for which it does not raise `Declined`."""
+    check_device(choice, device)
+    # As text: a kept exception would hold this frame, and so the model, until the collector runs.
+    failures, refusals = [], []
+    for backend in BACKENDS.values():
+        if not backend.serves(device) or choice not in ("auto", backend.NAME):
+            continue
         try:
             if reason := backend.missing():
                 raise BackendFailure(reason)
-            kernel = backend.build(variant, rows, device)
-            selfcheck.require_equal(kernel, variant, rows, device)
+            return make(backend)
         except NotNow:
             raise
         except BackendFailure as failure:
             if choice != "auto":
                 raise RuntimeError(f"the {backend.NAME} back end cannot run: {failure}") from failure
             warn_once(backend.NAME, f"not using the {backend.NAME} back end: {failure}. Results stay correct.")
-            refusals.append(failure)
+            failures.append(str(failure))
             if isinstance(failure, Mismatch):
                 break  # the next back end sums in the same order
         except Declined as refusal:
-            refusals.append(refusal)
-        else:
-            return backend.NAME, kernel
-    failures = [refusal for refusal in refusals if isinstance(refusal, BackendFailure)]
-    raise Declined(str((failures or refusals or [missing_on(device)])[0]))
+            refusals.append(str(refusal))
+    raise Declined((failures or refusals or [str(missing_on(device))])[0])

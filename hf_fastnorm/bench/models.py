@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import patch_model
 from ..bits import same_bits
-from ..patching.model import patch_model
 from . import peers
 from .architectures import random_model, random_tokens
 from .operations import Cases

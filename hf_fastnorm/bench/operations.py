@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import ops
-from ..patching.model import patch_model
+from .. import ops, patch_model
 from . import peers
 from .peers import COMPILED, LIGER, TORCH_RMS
 from .timing import OURS, STOCK, Case, Clock, Work, gpu_clock, graph_clock, wall_clock
@@ -30,9 +29,9 @@ def random(device: torch.device, *shape: int, dtype: torch.dtype = torch.bfloat1
     return torch.randn(shape, dtype=dtype, device=device)
 
 
-def _stock_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+def unit_rows(x: Tensor) -> Tensor:
     wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + EPS)).to(x.dtype)
+    return wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + EPS)
 
 
 def _after_add(norm: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
@@ -43,7 +42,7 @@ def _after_add(norm: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], t
     return add_and_norm
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch.compiler.reset()  # or it would give up on a function that it has seen with many shapes
     return torch.compile(function, dynamic=False)
 
@@ -54,14 +53,14 @@ def copying(moved_bytes: int, device: torch.device) -> Work:
     return lambda call: buffers[call % 2].copy_(buffers[2 + call % 2])
 
 
-def rotating(function: Callable[..., Any], input_sets: list[list[Tensor]]) -> Work:
+def rotating(function: Callable[..., Any], input_sets: list[list[Any]]) -> Work:
     return lambda call: function(*input_sets[call % len(input_sets)])
 
 
 def _norm_functions(norm: str, weight: Tensor, bias: Tensor) -> dict[str, Callable[..., Any]]:
     adds, layer, shape = norm.startswith("add"), norm.endswith("LayerNorm"), weight.shape
     unfused: dict[str, Callable[..., Any]] = {
-        STOCK: lambda x: _stock_rms_norm(x, weight),
+        STOCK: lambda x: weight * unit_rows(x).to(x.dtype),
         TORCH_RMS: lambda x: F.rms_norm(x, shape, weight, EPS),
     }
     ours: Callable[..., Any] = partial(ops.add_rms_norm if adds else ops.rms_norm, weight=weight, eps=EPS)
@@ -69,7 +68,7 @@ def _norm_functions(norm: str, weight: Tensor, bias: Tensor) -> dict[str, Callab
         unfused = {STOCK: lambda x: F.layer_norm(x, shape, weight, bias, EPS)}
         ours = partial(ops.add_layer_norm if adds else ops.layer_norm, weight=weight, bias=bias, eps=EPS)
     functions = {name: _after_add(function) if adds else function for name, function in unfused.items()}
-    functions |= {OURS: ours, COMPILED: _compiled(functions[STOCK])}
+    functions |= {OURS: ours, COMPILED: compiled(functions[STOCK])}
     if peers.has_liger(weight.device):
         liger = peers.liger_norm(weight, bias if layer else None, EPS, adds=adds)
         functions[LIGER] = _after_add(liger) if adds and layer else liger
@@ -127,7 +126,7 @@ def _module_case(norm: str, rows: int, width: int, dtype: torch.dtype, device: t
     modules: dict[str, Any] = {
         STOCK: stock,
         OURS: patch_model(peers.sharing_weights(stock)),
-        COMPILED: _compiled(peers.sharing_weights(stock)),
+        COMPILED: compiled(peers.sharing_weights(stock)),
     }
     if norm == "RMSNorm":
         modules["nn.RMSNorm"] = peers.torch_rms_norm(stock.weight, EPS)

@@ -1,18 +1,17 @@
-"""Other people's norms, as modules that stand where ours do."""
+"""Other people's kernels, as modules that stand where ours do."""
 
 from __future__ import annotations
 
 import copy
 import importlib.util
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..patching.configurations import recognised
-from ..patching.forwards import norm_of
-from ..patching.model import patch_model
-from ..patching.recognise import Match
+from .. import patch_model, report
 from .timing import OURS, STOCK
 
 LIGER, TORCH_RMS, COMPILED = "Liger", "F.rms_norm", "torch.compile"
@@ -22,9 +21,7 @@ def has_liger(device: torch.device) -> bool:
     return device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
 
 
-def liger_norm(
-    weight: Tensor, bias: Tensor | None, eps: float, *, gemma: bool = False, adds: bool = False
-) -> nn.Module:
+def liger_norm(weight: Tensor, bias: Tensor | None, eps: float, *, adds: bool = False) -> nn.Module:
     import liger_kernel.transformers as liger
 
     if bias is not None:
@@ -32,9 +29,26 @@ def liger_norm(
         norm.bias = _parameter(bias)
     else:
         cls = liger.LigerFusedAddRMSNorm if adds else liger.LigerRMSNorm
-        norm = cls(len(weight), eps, offset=float(gemma), casting_mode="gemma" if gemma else "llama")
+        norm = cls(len(weight), eps, offset=0.0, casting_mode="llama")
     norm.weight = _parameter(weight)
     return norm
+
+
+def liger_gated(activation: str) -> Callable[[Tensor, Tensor], Tensor]:
+    from liger_kernel.ops import LigerGELUMulFunction, LigerSiLUMulFunction
+
+    return {"silu": LigerSiLUMulFunction, "gelu": LigerGELUMulFunction}[activation].apply
+
+
+def liger_rotary(attention: nn.Module) -> Callable[..., tuple[Tensor, Tensor]]:
+    """With the module's Q and K norms in front, if it has them."""
+    from liger_kernel.transformers import liger_rotary_pos_emb
+
+    norms: list[Any] = list(attention.children())
+    q_norm, k_norm = [liger_norm(each.weight, None, each.variance_epsilon) for each in norms] or [nn.Identity()] * 2
+    return lambda query, key, cos, sin: liger_rotary_pos_emb(
+        q_norm(query).transpose(1, 2), k_norm(key).transpose(1, 2), cos, sin
+    )
 
 
 def torch_rms_norm(weight: Tensor, eps: float) -> nn.Module:
@@ -51,25 +65,44 @@ def sharing_weights(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
-def model_contenders(model: nn.Module, device: torch.device) -> dict[str, nn.Module]:
-    """The model with each contender's norms. All share its weights."""
-    patched = patch_model(sharing_weights(model))
-    found = {name: recognised(module)[1] for name, module in patched.named_modules() if norm_of(module)}
+def _with_norms(model: nn.Module, names: Iterable[str], make: Callable[[Any], nn.Module]) -> nn.Module:
+    other = sharing_weights(model)
+    for name in names:
+        other.set_submodule(name, make(other.get_submodule(name)))
+    return other
 
-    def with_norms(make: Callable[[Match, Tensor, Tensor | None], nn.Module]) -> nn.Module:
-        other = sharing_weights(model)
-        for name, match in found.items():
-            weight, *bias = (getattr(other.get_submodule(name), each) for each in match.parameters)
-            other.set_submodule(name, make(match, weight, bias[0] if bias else None))
-        return other
 
-    contenders = {STOCK: model, OURS: patched}
+def _with_all_of_liger(stock: Any) -> nn.Module:
+    """Liger's defaults for this type of model: norms, rotary embedding, gated activation and loss."""
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    # Liger also replaces globals of the model's file. The other contenders must not see that.
+    model, namespace = sharing_weights(stock), vars(sys.modules[type(stock).__module__])
+    before = dict(namespace)
+    try:
+        _apply_liger_kernel_to_instance(model)
+        ligers = {name: namespace[name] for name, value in before.items() if namespace[name] is not value}
+    finally:
+        namespace.update(before)
+    own = {name: before[name] for name in ligers}
+    model.register_forward_pre_hook(lambda *_: namespace.update(ligers))
+    model.register_forward_hook(lambda *_: namespace.update(own), always_call=True)
+    return model
+
+
+def model_contenders(model: Any, device: torch.device) -> dict[str, nn.Module]:
+    """One of ARCHITECTURES, with each contender's kernels. All share its weights."""
+    contenders = {STOCK: model, OURS: patch_model(sharing_weights(model))}
+    norms, config = report(contenders[OURS]).patched, model.config
+    if config.model_type == "bert":  # Liger has no patch for it, only a LayerNorm
+        if has_liger(device):
+            contenders[LIGER] = _with_norms(model, norms, lambda norm: liger_norm(norm.weight, norm.bias, norm.eps))
+        return contenders
+
     if has_liger(device):
-        contenders[LIGER] = with_norms(
-            lambda match, weight, bias: liger_norm(weight, bias, match.eps, gemma=match.recipe.weight_offset)
-        )
-    if all(match.recipe.kind == "rms" for match in found.values()):
-        contenders[TORCH_RMS] = with_norms(
-            lambda match, weight, _: torch_rms_norm(weight + 1 if match.recipe.weight_offset else weight, match.eps)
-        )
-    return {**contenders, "no norms": with_norms(lambda *_: nn.Identity())}
+        contenders[LIGER] = _with_all_of_liger(model)
+    adds_one = config.model_type.startswith("gemma")
+    contenders[TORCH_RMS] = _with_norms(
+        model, norms, lambda norm: torch_rms_norm(norm.weight + 1 if adds_one else norm.weight, config.rms_norm_eps)
+    )
+    return contenders

@@ -10,11 +10,13 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from . import models, operations, results, serving_forms
+from . import models, neighbours, operations, results, serving_forms
 from .timing import Case, measure
 
 PARTS: dict[str, Callable[[torch.device], operations.Cases]] = {
     "kernels": operations.kernel_cases,
+    "activations": neighbours.activation_cases,
+    "rotary": neighbours.rotary_cases,
     "host": operations.host_cases,
     "serving": serving_forms.serving_cases,
     "models": models.model_cases,

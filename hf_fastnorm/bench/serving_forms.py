@@ -9,19 +9,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import ops, reference, serving
-from ..recipe import NAMED_RECIPES
-from .operations import EPS, Cases, copying, large_size, random, rotating
+from .. import ops, serving
+from ..program.operations import LARGEST_CODE, quantise
+from .operations import EPS, Cases, copying, large_size, random, rotating, unit_rows
 from .timing import OURS, STOCK, Case
 
 SCALE = 2**-7  # wherever a form takes one
+BF16, INT8, FP8 = torch.bfloat16, torch.int8, torch.float8_e4m3fn
+
+ALONE, ADDED, DEQUANTISED = (BF16,), (BF16, BF16), (torch.int32, BF16)  # the dtypes of x and of any residual
 
 
 class Form(NamedTuple):
-    recipe: str
-    operands: str
+    inputs: tuple[torch.dtype, ...]
     bytes_per_value: int
-    call: Callable[..., Any]  # of x, and of the residual if it has one
+    ours: Callable[..., Any]
+    stock: Callable[..., Tensor]  # its first result, in plain PyTorch
 
 
 def _forms(weight: Tensor, bias: Tensor, row_scale: Tensor) -> dict[str, Form]:
@@ -30,55 +33,86 @@ def _forms(weight: Tensor, bias: Tensor, row_scale: Tensor) -> dict[str, Form]:
         norm.weight = nn.Parameter(weight, requires_grad=False)
         return partial(norm, **keywords)
 
-    def residual_rms_norm(x: Tensor, residual: Tensor) -> Any:
-        return serving.residual_rms_norm(x, weight, EPS, SCALE, residual, bias)
+    def llama(x: Tensor) -> Tensor:
+        return weight * unit_rows(x).to(BF16)
 
-    quantise, added = partial(ops.rms_norm_quant, weight=weight), "residual weight"
-    dequantising = module(serving.DequantAddResidualRMSNormQuant, SCALE, scale=row_scale)
+    def weighted(x: Tensor) -> Tensor:
+        return weight * unit_rows(x)
+
+    def dequantised(x: Tensor, residual: Tensor) -> Tensor:
+        return x.float() * (SCALE * row_scale) + residual.float()
+
+    def fitted(x: Tensor, dtype: torch.dtype = INT8) -> Tensor:
+        values = weighted(x)
+        largest = values.abs().amax(-1, keepdim=True)
+        # By a tensor, because CUDA turns division by a number into multiplication by its reciprocal.
+        return quantise(values / (largest / torch.full_like(largest, LARGEST_CODE[dtype])), dtype)
+
+    quantising = partial(ops.rms_norm_quant, weight=weight)
     return {
-        "RMSNorm": Form("llama", "weight", 4, module(serving.RMSNorm)),
-        "RMSNorm with a residual": Form("scaled_input", added, 8, module(serving.RMSNorm, scale=SCALE)),
-        "GemmaRMSNorm with a residual": Form("gemma", added, 8, module(serving.GemmaRMSNorm)),
-        "rms_norm": Form("fp32", "weight", 4, partial(serving.rms_norm, weight=weight, eps=EPS)),
-        "residual_rms_norm": Form("scaled_residual", f"{added} bias", 8, residual_rms_norm),
-        "RMSNormQuant": Form("int8", "weight", 3, module(serving.RMSNormQuant)),
-        "AddResidualRMSNormQuant": Form("int8", added, 7, module(serving.AddResidualRMSNormQuant)),
-        "DequantAddResidualRMSNormQuant": Form("dequantise_int8", f"{added} row_scale", 9, dequantising),
-        "DequantAddResidual": Form(
-            "dequantise_add", "residual row_scale", 8, partial(serving.DequantAddResidual(SCALE), scale=row_scale)
+        "RMSNorm": Form(ALONE, 4, module(serving.RMSNorm), llama),
+        "RMSNorm with a residual": Form(
+            ADDED, 8, module(serving.RMSNorm, scale=SCALE), lambda x, other: llama(x.float() * SCALE + other.float())
         ),
-        "AddResidual": Form("add", "residual", 6, serving.AddResidual()),
-        "rms_norm_quant, int8": Form("int8_finding_scale", "weight", 3, quantise),
-        "rms_norm_quant, fp8": Form("float8_finding_scale", "weight", 3, partial(quantise, dtype=torch.float8_e4m3fn)),
-        "rms_norm_quant, given scale": Form("int8", "weight row_scale", 3, partial(quantise, scale=row_scale)),
+        "GemmaRMSNorm with a residual": Form(
+            ADDED,
+            8,
+            module(serving.GemmaRMSNorm),
+            lambda x, other: ((1 + weight.float()) * unit_rows(x + other)).to(BF16),
+        ),
+        "rms_norm": Form(ALONE, 4, partial(serving.rms_norm, weight=weight, eps=EPS), lambda x: weighted(x).to(BF16)),
+        "residual_rms_norm": Form(
+            ADDED,
+            8,
+            lambda x, other: serving.residual_rms_norm(x, weight, EPS, SCALE, other, bias),
+            lambda x, other: weighted((x + bias).float() + other.float() * SCALE).to(BF16),
+        ),
+        "RMSNormQuant": Form(ALONE, 3, module(serving.RMSNormQuant), lambda x: quantise(weighted(x), INT8)),
+        "AddResidualRMSNormQuant": Form(
+            ADDED, 7, module(serving.AddResidualRMSNormQuant), lambda x, other: quantise(weighted(x + other), INT8)
+        ),
+        "DequantAddResidualRMSNormQuant": Form(
+            DEQUANTISED,
+            9,
+            module(serving.DequantAddResidualRMSNormQuant, SCALE, scale=row_scale),
+            lambda x, other: quantise(weighted(dequantised(x, other)), INT8),
+        ),
+        "DequantAddResidual": Form(
+            DEQUANTISED,
+            8,
+            partial(serving.DequantAddResidual(SCALE), scale=row_scale),
+            lambda x, other: dequantised(x, other).to(BF16),
+        ),
+        "AddResidual": Form(ADDED, 6, serving.AddResidual(), torch.add),
+        "rms_norm_quant, int8": Form(ALONE, 3, quantising, fitted),
+        "rms_norm_quant, fp8": Form(ALONE, 3, partial(quantising, dtype=FP8), partial(fitted, dtype=FP8)),
+        "rms_norm_quant, given scale": Form(
+            ALONE, 3, partial(quantising, scale=row_scale), lambda x: quantise(weighted(x) / row_scale, INT8)
+        ),
         "add_rms_norm_quant, int8": Form(
-            "int8_finding_scale", added, 7, partial(ops.add_rms_norm_quant, weight=weight)
+            ADDED, 7, partial(ops.add_rms_norm_quant, weight=weight), lambda x, other: fitted(x + other)
         ),
     }
 
 
-def _case(form: Form, fixed: dict[str, Tensor], device: torch.device) -> Case:
-    """Stock is the form's definition in plain PyTorch. It runs first, on inputs that nothing has overwritten yet."""
-    (rows, width, clock), names = large_size(device), form.operands.split()
-    given = {name: tensor for name, tensor in fixed.items() if name in names}
-    input_sets = [[random(device, rows, width) for _ in range(1 + ("residual" in names))] for _ in range(2)]
-    if form.recipe.startswith("dequantise"):
-        input_sets = [[(x * 100).int(), residual] for x, residual in input_sets]
+def _case(form: Form, device: torch.device) -> Case:
+    """Stock runs first, on inputs that nothing has overwritten yet."""
+    rows, width, clock = large_size(device)
 
-    def stock(x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return reference.evaluate(NAMED_RECIPES[form.recipe], EPS, SCALE, x=x, residual=residual, **given)["output"]
+    def new_input(dtype: torch.dtype) -> Tensor:
+        return random(device, rows, width) if dtype == BF16 else (100 * random(device, rows, width)).to(dtype)
 
     def ours(*inputs: Tensor) -> Tensor:
-        results = form.call(*inputs)
+        results = form.ours(*inputs)
         return results[0] if isinstance(results, tuple) else results
 
-    contenders = {STOCK: rotating(stock, input_sets), OURS: rotating(ours, input_sets)}
+    input_sets = [list(map(new_input, form.inputs)) for _ in range(2)]
+    contenders = {STOCK: rotating(form.stock, input_sets), OURS: rotating(ours, input_sets)}
     return Case({**contenders, "copy": copying(rows * width * form.bytes_per_value, device)}, clock)
 
 
 def serving_cases(device: torch.device) -> Cases:
     rows, width, _ = large_size(device)
-    fixed = {"weight": random(device, width), "bias": random(device, width)}
-    fixed["row_scale"] = (torch.rand(rows, 1, device=device) + 0.5) / 20
-    for name, form in _forms(**fixed).items():
-        yield f"{name}, {rows} x {width}", partial(_case, form, fixed, device)
+    row_scale = (torch.rand(rows, 1, device=device) + 0.5) / 20
+    for name, form in _forms(random(device, width), random(device, width), row_scale).items():
+        yield f"{name}, {rows} x {width}", partial(_case, form, device)

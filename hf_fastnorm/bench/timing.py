@@ -18,7 +18,8 @@ Work = Callable[[int], Any]  # takes the number of the call, with which it may r
 Clock = Callable[[Work], Callable[[], float]]  # warms the work up; then each call gives microseconds for one
 
 STOCK, OURS = "stock", "ours"
-LIMITS = ("copy", "no norms")  # they compute something else, so their outputs are not compared
+# They compute something else, so their outputs are not compared. Only stored results have "no norms".
+LIMITS = ("copy", "no norms")
 
 
 @dataclass

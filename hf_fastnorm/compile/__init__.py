@@ -12,7 +12,8 @@ from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
-from .replace import RMS_NORM, replace_norms
+from .graph_operator import RMS_NORM
+from .replace import replace_norms
 
 __all__ = ["backend", "replaced_norms"]
 
@@ -60,5 +61,5 @@ class _Pass(CustomGraphPass):
         """Part of the cache's key. None, for a user's pass that has no such identity, turns the cache off."""
         theirs = [step.uuid() if isinstance(step, CustomGraphPass) else None for step in self._earlier]
         here = Path(__file__).parent
-        sources = (*sorted(here.glob("*.py")), here.parent / "recipe.py", here.parent / "reference.py")
+        sources = (*sorted(here.glob("*.py")), here.parent / "recipes.py")
         return None if None in theirs else (get_hash_for_files(tuple(map(str, sources))), *theirs)

@@ -1,26 +1,30 @@
-"""Inductor patterns for RMSNorm, derived by running each recipe's reference and recording its operations."""
+"""Inductor patterns for RMSNorm, read from the traces of the recipes."""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, KeywordArg, MatchContext, PatternExpr, is_match
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from .. import reference
-from ..recipe import FLOAT_DTYPES, RMS_RECIPES
+from ..isolation import isolated
+from ..modes import without_modes
+from ..program.graph import Value
+from ..program.operations import aten
+from ..program.program import FLOAT_DTYPES
+from ..program.trace import trace
+from ..recipes import RMS_RECIPES
 
-aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
 MUL, POW = aten.mul.Tensor, aten.pow.Tensor_Scalar
-EPS = 0.0123  # stands out among the reference's constants
+EPS = 0.0123  # stands out among a recipe's constants
 
 Dtypes = tuple[torch.dtype, torch.dtype | None]  # of x and of the weight
+Recipes = dict[Dtypes, list[str]]  # for some dtypes, several take the very same steps
 
 
 class Step(NamedTuple):
@@ -35,45 +39,40 @@ class Step(NamedTuple):
         return 1 + sum(argument.size for argument in self.arguments if isinstance(argument, Step))
 
 
-def patterns() -> Iterator[tuple[PatternExpr, dict[Dtypes, str]]]:
-    """Each pattern, the longest first, with the recipe that it computes for each pair of dtypes.
+def patterns() -> Iterator[tuple[PatternExpr, Recipes]]:
+    """Each pattern, the longest first, with the recipes that it computes for each pair of dtypes.
 
     A match has the keywords "x", "eps", "dim" and perhaps "weight".
     """
-    recipes: defaultdict[Step, dict[Dtypes, str]] = defaultdict(dict)
+    recipes: defaultdict[Step, Recipes] = defaultdict(dict)
     for name, x_dtype, weight_dtype in itertools.product(RMS_RECIPES, FLOAT_DTYPES, (*FLOAT_DTYPES, None)):
-        recipes[_record(name, x_dtype, weight_dtype)].setdefault((x_dtype, weight_dtype), name)
+        recipes[_last_step(name, x_dtype, weight_dtype)].setdefault((x_dtype, weight_dtype), []).append(name)
     for step in sorted(recipes, key=lambda step: -step.size):
         for spelling in _spellings(step):
             yield spelling, recipes[step]
 
 
-def _record(name: str, x_dtype: torch.dtype, weight_dtype: torch.dtype | None) -> Step:
-    with _disable_current_modes(), torch.inference_mode(False):
-        inputs = {"x": torch.ones(2, 4, dtype=x_dtype, device="cpu")}
-        if weight_dtype is not None:
-            inputs["weight"] = torch.ones(4, dtype=weight_dtype, device="cpu")
-        with _Recorder(inputs) as recorder:
-            output = reference.evaluate(RMS_RECIPES[name], EPS, 1.0, **inputs)["output"]
-    return recorder.steps[output]
+def _last_step(name: str, x_dtype: torch.dtype, weight_dtype: torch.dtype | None) -> Step:
+    def run(stand_in: Callable[[Tensor], Tensor]) -> Tensor:
+        return RMS_RECIPES[name](stand_in(x), None if weight is None else stand_in(weight), EPS)
 
-
-class _Recorder(TorchDispatchMode):
-    def __init__(self, inputs: dict[str, Tensor]) -> None:
-        super().__init__()
-        self.steps = {tensor: Step(name, (), tensor.itemsize == 2) for name, tensor in inputs.items()}
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is aten._to_copy.default:
-            func, args = CAST, (args[0], result.dtype)
+    def step(value: Value) -> Step:
+        call, is_half = value.call, value.probe.itemsize == 2
+        if call is None:
+            return Step(("x", "weight")[traced.operands.index(value)], (), is_half)
+        if call.operator is aten._to_copy.default:
+            return Step(CAST, (step(call.inputs[0]), value.probe.dtype), is_half)
         arguments = (
-            self.steps[each] if isinstance(each, Tensor) else "dim" if isinstance(each, list) else each for each in args
+            step(each) if isinstance(each, Value) else "dim" if isinstance(each, list) else each
+            for each in call.split(call.arguments)[0]
         )
-        self.steps[result] = Step(func, tuple(arguments), result.itemsize == 2)
-        return result
+        return Step(call.operator, tuple(arguments), is_half)
+
+    with without_modes(), isolated(torch.device("cpu")):
+        x = torch.empty(2, 4, dtype=x_dtype, device="cpu")
+        weight = None if weight_dtype is None else torch.empty(4, dtype=weight_dtype, device="cpu")
+        traced = trace(run, [x], gradients=False)
+    return step(traced.results[0])
 
 
 def _spellings(step: Step) -> list[PatternExpr]:

@@ -11,60 +11,12 @@ from torch import Tensor, fx
 from torch._inductor.pattern_matcher import Match, PatternMatcherPass, register_graph_pattern
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from .. import direct
 from ..backends import selection
-from ..operators import at_least_two, present
-from ..recipe import FLOAT_DTYPES, RMS_RECIPES
-from .patterns import CAST, Dtypes, aten, patterns
-
-# Leaner than hf_fastnorm::norm, as the graph is already differentiated. Under dynamic shapes an epsilon
-# may be an input of the graph, in a CPU tensor.
-_library = torch.library.Library("hf_fastnorm", "FRAGMENT")
-_library.define(
-    "graph_rms_norm(Tensor x, Tensor? residual, Tensor? weight, "
-    "str recipe, float eps, Tensor? eps_input, bool keeps_sum) -> Tensor[]",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-)
-RMS_NORM = torch.ops.hf_fastnorm.graph_rms_norm.default
-
-
-def _results(keeps_sum: bool) -> tuple[str, ...]:
-    return ("output", "sum") if keeps_sum else ("output",)
-
-
-def _run(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    recipe: str,
-    eps: float,
-    eps_input: Tensor | None,
-    keeps_sum: bool,
-) -> list[Tensor]:
-    request = direct.Request(recipe, eps if eps_input is None else eps_input.item())
-    names, tensors = present({"x": x, "residual": residual, "weight": weight})
-    with torch.no_grad():
-        return at_least_two(direct.site(request, names, _results(keeps_sum)).allocating(tensors))
-
-
-def _fake(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    recipe: str,
-    eps: float,
-    eps_input: Tensor | None,
-    keeps_sum: bool,
-) -> list[Tensor]:
-    names, tensors = present({"x": x, "residual": residual, "weight": weight})
-    task = direct.task_of(direct.Request(recipe, eps), names, _results(keeps_sum))
-    output, *others = task.shaped_results(dict(zip(names, tensors, strict=True)))
-    # On fake tensors F.rms_norm keeps a channels-last layout, which its CUDA kernel does not.
-    return at_least_two([output.contiguous() if recipe == "torch_rms" else output, *others])
-
-
-_library.impl("graph_rms_norm", _run, "CompositeExplicitAutograd")
-torch.library.register_fake(RMS_NORM, _fake, lib=_library)
+from ..direct.operators import at_least_two
+from ..program.operations import aten
+from ..program.program import FLOAT_DTYPES
+from .graph_operator import RMS_NORM
+from .patterns import CAST, Recipes, patterns
 
 
 def replace_norms(graph: fx.Graph) -> None:
@@ -85,23 +37,22 @@ def _value(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, fx.Node) else None
 
 
-def _recipe(recipes: dict[Dtypes, str], match: Match) -> str | None:
+def _recipe(recipes: Recipes, match: Match) -> str | None:
     """The name of the recipe that gives what eager would for this match, if there is one."""
     x, weight = _value(match.kwargs["x"]), _value(match.kwargs.get("weight"))
-    weight_dtype = None if weight is None else weight.dtype
-    name = recipes.get((x.dtype, weight_dtype))
+    names = recipes.get((x.dtype, None if weight is None else weight.dtype))
+    if names is None:
+        return None
     (mean,) = {node for node in match.nodes if node.target is aten.mean.dim}
     # By name, as there can be several objects for one operator.
-    if name is None or not x.is_cuda or str(mean.meta.get("original_aten")) != "aten._fused_rms_norm.default":
-        return name
+    if not x.is_cuda or str(mean.meta.get("original_aten")) != "aten._fused_rms_norm.default":
+        return names[0]
     # Eager runs this F.rms_norm on a kernel that sums in an order of its own, and rounds once. If the match takes in
     # further steps, a shorter pattern will find the operator alone.
-    steps, once = (RMS_RECIPES[each].precisions(x.dtype, None, weight_dtype) for each in (name, "fp32"))
-    rounds_once = steps == once or (weight is None and steps.output == once.output)
-    return "torch_rms" if rounds_once and not RMS_RECIPES[name].weight_offset else None
+    return "torch_rms" if "fp32" in names else None
 
 
-def _is_a_norm(recipes: dict[Dtypes, str], match: Match) -> bool:
+def _is_a_norm(recipes: Recipes, match: Match) -> bool:
     x, weight, eps = _value(match.kwargs["x"]), _value(match.kwargs.get("weight")), match.kwargs["eps"]
     if (
         not isinstance(x, Tensor)
@@ -143,9 +94,7 @@ def _is_residual_add(node: fx.Node) -> bool:
     )
 
 
-def _replace(
-    recipes: dict[Dtypes, str], match: Match, x: fx.Node, eps: Any, dim: int, weight: fx.Node | None = None
-) -> None:
+def _replace(recipes: Recipes, match: Match, x: fx.Node, eps: Any, dim: int, weight: fx.Node | None = None) -> None:
     graph, output, recipe = match.graph, match.output_node(), _recipe(recipes, match)
     inner = set(match.nodes)
     shared = [node for node in inner if node is not output and not inner.issuperset(node.users)]

@@ -12,7 +12,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from . import hub
-from .patch import STATE, WHOLE_FORWARD, Patch, belongs_to, has_patched_forward, patch_of
+from .patch import STATE, Patch, belongs_to, has_patched_forward, patch_of
 
 # Plain attributes, which copies and pickles carry along.
 SKIPPED = "_fastnorm_skipped"  # why a norm was left alone
@@ -22,10 +22,11 @@ KEEPS_HUB_KERNEL = "_fastnorm_keeps_hub_kernel"  # the patch gives way whenever 
 def put_on(module: nn.Module, patch: Patch) -> None:
     state = vars(module)
     patch.bind(module)
+    patch.start(module)
     state[STATE] = patch
     for name, function in _METHODS.items():
         state.setdefault(name, MethodType(function, patch))
-    if hub.can_get_hub_kernel(module):
+    if hub.can_get_hub_kernel(module) or hub.FUNCTIONS in state:
         state.setdefault("named_modules", MethodType(_named_modules, patch))
     _claim_forward(module, patch)
 
@@ -71,6 +72,7 @@ def _runs_own_code(module: nn.Module, forward: Any) -> bool:
 def _claim_forward(module: nn.Module, patch: Patch) -> None:
     """Puts the patch's `forward` in place of the module's own code or, if it may, of a Hub kernel."""
     state = vars(module)
+    hub.take_over_functions(module, patch.hub_functions, patch.displaced_functions)
     name = _forward_name(state)
     forward = state.get(name)
     if belongs_to(patch, forward):
@@ -90,6 +92,7 @@ def _claim_forward(module: nn.Module, patch: Patch) -> None:
 
 def _remove(patch: Patch, module: nn.Module, state: dict[str, Any]) -> None:
     """Takes the patch out of the module's attributes, or out of a copy of them."""
+    hub.give_back_functions(state, patch.displaced_functions, to_copies=state is not vars(module))
     name = _forward_name(state)
     if belongs_to(patch, state.get(name)):
         displaced = dict(patch.displaced)
@@ -119,7 +122,7 @@ def _named_modules(patch: Patch, *args: Any, **kwargs: Any) -> Iterator[tuple[st
 
 def _extra_repr(patch: Patch) -> str:
     module = patch.module()
-    mark = "hf_fastnorm" if WHOLE_FORWARD in patch.regions else "hf_fastnorm: fused add"
+    mark = "hf_fastnorm: fused add" if patch.fuses_add else "hf_fastnorm"
     return ", ".join(filter(None, [type(module).extra_repr(module), mark]))
 
 

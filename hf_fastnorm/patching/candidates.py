@@ -1,45 +1,72 @@
-"""Rules out the modules that cannot be a norm, so that their code is never run for a trace."""
+"""Rules out the modules that can be neither a norm nor an activation, so that their code is never run for a trace."""
 
 from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .recognise import Unrecognised, input_parameters, own_tensors
+from .syntax.find import ACTIVATION_NAME
 
 # Any norm's code must name one of these somewhere. Only the trace says whether it is one.
-STATISTIC = re.compile("norm|rms|mean|sqrt|var|std", re.IGNORECASE)
+STATISTIC_NAME = re.compile("norm|rms|mean|sqrt|var|std", re.IGNORECASE)
 
 
-def require_candidate(module: nn.Module) -> None:
-    """Raises `Unrecognised`."""
+def objection_to(module: nn.Module) -> str | None:
+    """In words for a module that is called a norm."""
     cls = type(module)
     if isinstance(module, torch.jit.ScriptModule):
-        raise Unrecognised("it is TorchScript")
+        return "it is TorchScript"
     if module._modules:
-        raise Unrecognised("it has modules inside it")
-    torchs_own = isinstance(module, nn.LayerNorm | nn.RMSNorm)
-    if not torchs_own and getattr(cls.forward, "__module__", "").startswith("torch."):
-        raise Unrecognised("it does not normalise along the last dimension")
+        return "it has modules inside it"
+    torchs_norm, home = isinstance(module, nn.LayerNorm | nn.RMSNorm), getattr(cls.forward, "__module__", None) or ""
+    if not torchs_norm and home.startswith("torch.") and home != nn.ReLU.__module__:
+        return "it does not normalise along the last dimension"
     tensors = own_tensors(module).values()
     if any(map(nn.parameter.is_lazy, tensors)):
-        raise Unrecognised("its parameters are not initialised yet")
-    if any(tensor.ndim > 2 for tensor in tensors) or (torchs_own and len(vars(module)["normalized_shape"]) > 1):
-        raise Unrecognised("it normalises over several dimensions")
-    required = [each for each in input_parameters(cls.forward) if each.default is each.empty]
-    if len(required) > 2 or isinstance(module, nn.Linear | nn.Embedding):
-        raise Unrecognised("it takes other inputs than a norm does")
+        return "its parameters are not initialised yet"
+    if any(tensor.ndim > 2 for tensor in tensors) or (torchs_norm and len(vars(module)["normalized_shape"]) > 1):
+        return "it normalises over several dimensions"
+    if sum(input_parameters(cls.forward)) > 2 or isinstance(module, nn.Linear | nn.Embedding):
+        return "it takes other inputs than a norm does"
+    if not _has_telling_names(cast(Any, cls)) and not _tell(_names_used(vars(module).values(), set())):
+        return "it takes no statistics"
+    return None
 
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    held = {**module._parameters, **module._buffers, **vars(module)}
+    return {name: value for name, value in held.items() if isinstance(value, Tensor)}
+
+
+def input_parameters(forward: Callable[..., Any]) -> list[bool]:
+    """For each positional parameter after `self`, whether it is required.
+
+    From the code itself: `inspect.signature` evaluates annotations, which may name what is not there.
+    """
+    function = inspect.unwrap(forward)
+    if not isinstance(function, FunctionType):
+        return [True]
+    count, optional = function.__code__.co_argcount - 1, len(function.__defaults__ or ())
+    return [index < count - optional for index in range(count)]
+
+
+@lru_cache(maxsize=1024)
+def _has_telling_names(cls: type[nn.Module]) -> bool:
     classes = [base for base in cls.__mro__ if base not in (nn.Module, object)]
-    members = [value for owner in (*classes, module) for name, value in vars(owner).items() if name != "__init__"]
-    if not any(map(STATISTIC.search, (cls.__name__, *_names_used(members, set())))):
-        raise Unrecognised("it takes no statistics")
+    members = [value for owner in classes for name, value in vars(owner).items() if name != "__init__"]
+    is_activation = "Activation" in cls.__name__ or cls.__module__ == nn.ReLU.__module__
+    return is_activation or _tell((cls.__name__, *_names_used(members, set())))
+
+
+def _tell(names: Iterable[str]) -> bool:
+    return any(STATISTIC_NAME.search(name) or ACTIVATION_NAME.search(name) for name in names)
 
 
 def _names_used(values: Iterable[Any], seen: set[FunctionType]) -> Iterator[str]:

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import sys
-from collections.abc import Iterator
-from functools import cache
-from types import MethodType
+from collections.abc import Callable, Collection, Iterator
+from functools import cache, lru_cache
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
+from torch.nn.modules import module as torch_module
 
 REPOSITORY = "_kernel_repo"  # where `kernels` notes the origin of a module's kernel
+FUNCTIONS = "_kernel_funcs"  # by name, a module's own holders for the kernels of the functions that it calls
+
+_GLOBAL_HOOKS = (
+    torch_module._global_forward_hooks,
+    torch_module._global_forward_pre_hooks,
+    torch_module._global_backward_hooks,
+    torch_module._global_backward_pre_hooks,
+)
 
 
 def can_get_hub_kernel(module: nn.Module) -> bool:
@@ -32,13 +42,59 @@ def runs_hub_kernel(module: nn.Module) -> bool:
 
 
 def hub_kernels_in(model: nn.Module) -> Iterator[tuple[str, str]]:
-    """Where a Hub kernel runs, and its name. A module keeps those of the functions that it calls in `_kernel_funcs`."""
+    """Where a Hub kernel runs, and its name."""
     for name, module in model.named_modules():
-        functions = vars(module).get("_kernel_funcs", {})
+        functions = vars(module).get(FUNCTIONS, {})
         holders = {name: module, **{f"{name}.{key}".lstrip("."): holder for key, holder in functions.items()}}
         for place, holder in holders.items():
             if runs_hub_kernel(holder):
                 yield place, str(holder.kernel_layer_name)
+
+
+def own_code(function: Any) -> tuple[Any, str | None]:
+    """The function itself, where `kernels` has made a module of it, and what else calling that would do."""
+    if not isinstance(function, nn.Module) or (inside := _inside(type(function).forward)) is None:
+        return function, None
+    cell, active = inside
+    holder = ((active and active.get()) or {}).get(id(function), (function,))[0]
+    for state in (function.__dict__, holder.__dict__):
+        if "forward" in state or state.get("_compiled_call_impl"):
+            return cell.cell_contents, "the function runs a Hub kernel"
+        has_hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
+        if has_hooks or state["_backward_pre_hooks"] or any(_GLOBAL_HOOKS):
+            return cell.cell_contents, "the function has hooks"
+    return cell.cell_contents, None
+
+
+@lru_cache(maxsize=1024)
+def _inside(forward: Any) -> tuple[CellType, Any] | None:
+    """Where such a module's `forward` keeps the function, and where it looks for the calling module's holder."""
+    if not isinstance(forward, FunctionType) or not forward.__module__.startswith("kernels."):
+        return None
+    cell = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True)).get("func")
+    return None if cell is None else (cell, forward.__globals__.get("_ACTIVE_KERNEL_FUNCS"))
+
+
+def take_over_functions(module: nn.Module, names: Collection[str], displaced: dict[str, Callable[..., Any]]) -> None:
+    """Moves the Hub kernels of these functions from the module's holders into `displaced`."""
+    for name, holder in vars(module).get(FUNCTIONS, {}).items():
+        # A holder goes by the name of its kernel, not by that of its function.
+        if getattr(own_code(holder)[0], "__name__", None) in names and is_hub_kernel(
+            holder, vars(holder).get("forward")
+        ):
+            displaced[name] = vars(holder).pop("forward").__func__
+            announce_take_over()
+        elif REPOSITORY not in vars(holder):  # `kernels` has since gone back to the function's own code
+            displaced.pop(name, None)
+
+
+def give_back_functions(state: dict[str, Any], displaced: dict[str, Callable[..., Any]], to_copies: bool) -> None:
+    """`state` holds a module's attributes."""
+    if displaced and to_copies:
+        state[FUNCTIONS] = {name: copy.copy(holder) for name, holder in state[FUNCTIONS].items()}
+    for name, kernel in displaced.items():
+        holder = state[FUNCTIONS][name]
+        vars(holder).setdefault("forward", MethodType(kernel, holder))
 
 
 @cache

@@ -3,17 +3,39 @@
 from __future__ import annotations
 
 import copy
+import enum
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from operator import itemgetter
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..runtime.planner import Options
+from ..runtime.region import Region
+from .survey import likeness
+from .syntax.find import Targets
+
 STATE = "_fastnorm"  # a module holds its patch under this name, so rewritten code finds it on `self`
 WHOLE_FORWARD = "forward"  # the name of a region that is all of a module's code
+
+
+class Role(enum.Enum):
+    NORM = "norm"  # its whole `forward` is a region
+    ACTIVATION = "activation"  # likewise: one that is written as several operations
+    BLOCK = "block"  # it has regions inside its `forward`
+    OWN_CODE = "own code"  # an activation in a block's region, patched only to keep a Hub kernel off it
+
+
+class Settings(NamedTuple):
+    """All that it takes to patch a module again, and so what a pickle stores."""
+
+    role: Role
+    options: Options = Options()
+    targets: Targets = Targets()  # of a block
+    takes_hub_functions: bool = False  # the rotary functions that a block calls run their own code
 
 
 class Patch:
@@ -25,24 +47,25 @@ class Patch:
 
     module: Callable[[], Any]  # a weak reference, set by `bind`
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        regions: dict[str, Any],
-        described: dict[str, Any],
-        remake: Callable[[], Patch],
-        rewritten: Any = None,
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], settings: Settings, remake: Callable[[], Patch]) -> None:
         self.function = function  # shared by like modules, so that `torch.compile` compiles it once
-        self.rewritten = rewritten  # the class's `forward` with calls of the regions in it, if `function` runs that
-        self.regions = regions
-        self.described = described  # what a pickle stores
+        self.settings, self.role, self.options = settings, settings.role, settings.options
+        self.regions: dict[Hashable, Region] = {}
         self.remake = remake  # gives a patch like this one that has not run yet
         self.active = True  # if not, `function` only runs the class's `forward`
         self.displaced: dict[str, Any] = {}  # the module's attributes that gave way to the patch
+        self.rewritten: Any = None  # a block's `forward`, with calls of its sites
+        self.fuses_add = False
+        self.hub_functions: set[str] = set()  # whose Hub kernels give way too
+        self.displaced_functions: dict[str, Callable[..., Any]] = {}  # those kernels
 
     def bind(self, module: nn.Module) -> None:
         self.module = weakref.ref(module, partial(_outlive, weakref.ref(self), type(module), vars(module)))
+
+    def start(self, like: nn.Module) -> None:
+        """Apart from `bind`, since a copy or an unpickled module gets its weights after its patch."""
+        if self.role in (Role.NORM, Role.ACTIVATION) and WHOLE_FORWARD not in self.regions:
+            self.regions[WHOLE_FORWARD] = Region(likeness(like), self.options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Patch | nn.Module:
         """Reached through a wrapper that holds our `forward`, or a class that copies its `__dict__` itself."""
@@ -53,7 +76,9 @@ class Patch:
         if (patch := memo.get(id(self)) or patch_of(twin)) is None:
             patch = memo[id(self)] = self.remake()
             patch.bind(twin)
+            patch.start(module)
             patch.displaced = copy.deepcopy(self.displaced, memo)
+            patch.displaced_functions = self.displaced_functions.copy()
         return patch
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,7 +88,7 @@ class Patch:
     def __copy__(self) -> Patch:
         """A patch with the same regions, for a replica of the module."""
         patch = object.__new__(Patch)
-        vars(patch).update(vars(self), displaced={})
+        vars(patch).update(vars(self), displaced={}, displaced_functions={})
         return patch
 
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from torch import nn
 
+from ..runtime.planner import Options
 from .attach import put_on, stock_twin
-from .forwards import block_patch, norm_patch
-from .norm import Options
-from .patch import STATE, Patch
+from .forwards import new_patch
+from .patch import STATE, Patch, Role, Settings
+from .syntax.find import Targets
 
-FORMAT = 1
+FORMAT = 2
 
 
 def reduce_patched(patch: Patch, protocol: int) -> Any:
@@ -24,7 +25,7 @@ def reduce_patched(patch: Patch, protocol: int) -> Any:
     cls = type(twin)
     if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
         return twin.__reduce_ex__(protocol)  # the class has a way of its own, which gives an unpatched module
-    return rebuild, (FORMAT, cls, patch.described), twin.__getstate__()
+    return rebuild, (FORMAT, cls, _described(patch.settings)), twin.__getstate__()
 
 
 def rebuild(format: int, cls: type[nn.Module], described: dict[str, Any]) -> nn.Module:
@@ -33,11 +34,33 @@ def rebuild(format: int, cls: type[nn.Module], described: dict[str, Any]) -> nn.
         raise ValueError(f"this model was pickled by a newer hf_fastnorm (format {format}, not {FORMAT}): upgrade it")
     module = object.__new__(cls)
     if described:
-        fused_norms = described.get("fused_norms")
-        patch = block_patch(cls, frozenset(fused_norms)) if fused_norms else norm_patch(cls, Options(**described))
+        patch = new_patch(cls, _settings(_from_format_1(described) if format == 1 else described))
         patch.bind(module)
         vars(module).update({STATE: patch, "__setstate__": partial(_fill_in, module, patch)})
     return module
+
+
+def _described(settings: Settings) -> dict[str, Any]:
+    """In plain types, so that a pickle names nothing of ours but `rebuild`."""
+    role, options, targets, takes_hub_functions = settings
+    named = {name: sorted(each) if isinstance(each, frozenset) else each for name, each in targets._asdict().items()}
+    return {"role": role.value, **options._asdict(), "targets": named, "takes_hub_functions": takes_hub_functions}
+
+
+def _settings(described: dict[str, Any]) -> Settings:
+    named = described.get("targets", {})
+    targets: dict[str, Any] = {
+        name: frozenset(each) if isinstance(each, list) else each for name, each in named.items()
+    }
+    options = Options(**{name: described[name] for name in Options._fields if name in described})
+    return Settings(Role(described["role"]), options, Targets(**targets), described.get("takes_hub_functions", False))
+
+
+def _from_format_1(described: dict[str, Any]) -> dict[str, Any]:
+    """It knew norms, and blocks with adds before norms. Such an add goes by its norm's options."""
+    if "fused_norms" in described:
+        return {"role": "block", "targets": {"norms": described["fused_norms"], "adds_before": True}}
+    return {"role": "norm", **described}
 
 
 def _fill_in(module: nn.Module, patch: Patch, state: Any) -> None:

@@ -1,4 +1,4 @@
-"""Makes a checkpoint's recomputation take the path that its forward pass took.
+"""Lets a checkpoint's recomputation take the path that its forward pass took.
 
 A kernel and the original code save different tensors, and `torch.utils.checkpoint` raises if the two passes differ.
 They would, whenever something keeps a kernel from running in only one of them: a FLOP counter, say.
@@ -7,19 +7,34 @@ They would, whenever something keeps a kernel from running in only one of them: 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 
-from .modes import without_modes
-
-Results = TypeVar("Results")
-
 NOT_IN_FORWARD = "it is recomputing a checkpoint whose forward pass ran no kernel here"
 
-_JOURNAL = "_fastnorm_journal"  # on a checkpoint's frame: whether a kernel ran, by how many tensors were saved before
+_JOURNAL = "_fastnorm_journal"  # on a checkpoint's frame
 _autograd: Any = torch._C._autograd
+
+
+class Entry(NamedTuple):
+    """Where the forward pass notes one decision. It goes by who decides, and by how many tensors were saved before."""
+
+    journal: dict[Hashable, Any]
+    key: Hashable
+    is_recomputing: bool
+
+    @property
+    def is_binding(self) -> bool:
+        return self.is_recomputing and self.key in self.journal
+
+    def read(self) -> Any:
+        return self.journal[self.key]
+
+    def write(self, decision: Any) -> None:
+        if not self.is_recomputing:
+            self.journal[self.key] = decision
 
 
 def saving_hooks() -> tuple[Callable[..., Any], ...] | None:
@@ -27,29 +42,14 @@ def saving_hooks() -> tuple[Callable[..., Any], ...] | None:
     return _autograd._top_saved_tensors_default_hooks(True) if torch.is_grad_enabled() else None
 
 
-def as_in_forward(
-    hooks: tuple[Callable[..., Any], ...], launch: Callable[[], Results | None], on_skip: Callable[[], None]
-) -> Results | None:
-    """`launch()`, which gives None if no kernel ran. Where the forward pass ran none, it calls `on_skip` instead."""
-    pack = inspect.unwrap(hooks[0])
-    if getattr(pack, "__module__", None) != "torch.utils.checkpoint" or not inspect.isfunction(pack):
-        return launch()
+def entry_for(decider: Hashable) -> Entry | None:
+    """None outside a checkpoint."""
+    pack = (hooks := saving_hooks()) and inspect.unwrap(hooks[0])
+    if not inspect.isfunction(pack) or pack.__module__ != "torch.utils.checkpoint":
+        return None
     cells = zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True)
     held = {name: cell.cell_contents for name, cell in cells}
-
     if "frame" in held:
-        position = len(held["frame"].weak_holders)
-        results = launch()
-        vars(held["frame"]).setdefault(_JOURNAL, {})[position] = results is not None
-        return results
-
+        return Entry(vars(held["frame"]).setdefault(_JOURNAL, {}), (decider, len(held["frame"].weak_holders)), False)
     frame = held["target_frame_ref"]() if "target_frame_ref" in held else None
-    journal = getattr(frame, _JOURNAL, None)
-    ran = journal.get(frame.recomp_counter[held["gid"]]) if frame and journal else None
-    if ran is None:
-        return launch()
-    if not ran:
-        on_skip()
-        return None
-    with without_modes():
-        return launch()
+    return frame and Entry(getattr(frame, _JOURNAL, {}), (decider, frame.recomp_counter[held["gid"]]), True)

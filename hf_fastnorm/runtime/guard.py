@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..backends import native
 
@@ -24,17 +24,18 @@ class Read(IntEnum):
     ITEM = 2  # of a dict, whatever its class overrides, or of a tuple
     NAMESPACE = 3  # an object's `__dict__`
     FIELD = 4  # an attribute such as `__code__`, by its descriptor, which saves looking that up
-    APPLY = 5  # key(value)
-    ASK = 6  # key(), for state such as the default dtype
+    LENGTH = 5  # of a dict, whatever its class overrides
+    APPLY = 6  # key(value)
+    ASK = 7  # key(), for state such as the default dtype
 
 
 class Check(IntEnum):
-    IS = 7
-    SAME = 8  # as `same` has it
-    TYPE_IS = 9
-    IS_INSTANCE = 10
-    IS_SLOT = 11  # the key is another slot's number
-    IS_NOT_SLOT = 12
+    IS = 8
+    SAME = 9  # as `same` has it
+    TYPE_IS = 10
+    IS_INSTANCE = 11
+    IS_SLOT = 12  # the key is another slot's number
+    IS_NOT_SLOT = 13
 
 
 class Step(NamedTuple):
@@ -60,6 +61,7 @@ READS: dict[int, Callable[[Any, Any], Any]] = {
     Read.ITEM: lambda value, key: dict.get(value, key, MISSING) if isinstance(value, dict) else value[key],
     Read.NAMESPACE: lambda value, key: object.__getattribute__(value, "__dict__"),
     Read.FIELD: lambda value, key: key.__get__(value),
+    Read.LENGTH: lambda value, key: dict.__len__(value),
     Read.APPLY: lambda value, key: key(value),
     Read.ASK: lambda value, key: key(),
 }
@@ -92,20 +94,24 @@ class Guard:
     def operands(self) -> Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[Tensor, ...] | None]:
         return self._compiled or self._evaluate
 
-    def selecting(self, indices: Sequence[int]) -> Guard:
-        """The same checks, giving only these of the operands, in this order."""
-        return Guard(self.steps, self.argument_count, self.keywords, [self.operand_slots[index] for index in indices])
+    def fetch(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...] | None:
+        """The tensors from the same places, whether or not the guard holds."""
+        reads = [step for step in self.steps if step.action in READS]
+        found = self._evaluate(function, args, kwargs, reads)
+        return found if found and all(type(each) in (Tensor, nn.Parameter) for each in found) else None
 
     def checks_the_same_as(self, other: Guard) -> bool:
         outlines = [(guard.argument_count, guard.keywords, len(guard.steps)) for guard in (self, other)]
         return outlines[0] == outlines[1] and all(map(_same_step, self.steps, other.steps))
 
-    def _evaluate(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...] | None:
+    def _evaluate(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], steps: Sequence[Step] | None = None
+    ) -> tuple[Tensor, ...] | None:
         if len(args) != self.argument_count or tuple(kwargs) != self.keywords:
             return None
         slots = [function, *args, *kwargs.values()]
         try:
-            for action, slot, key in self.steps:
+            for action, slot, key in self.steps if steps is None else steps:
                 if action in READS:
                     slots.append(READS[action](slots[slot], key))
                 elif not _CHECKS[action](slots[slot], key, slots):

@@ -1,0 +1,110 @@
+"""Runs a recipe eagerly: on a kernel if one covers the call, else in PyTorch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import selection
+from ..runtime.operands import interception
+from ..runtime.planner import Options
+from ..runtime.plans import Traces
+from ..runtime.region import FunctionRegion
+from ..runtime.shortcut import Operands
+from . import checks
+from .request import INPUTS, Names, Request, evaluate
+
+# What is traced in the place of a request's numbers. They are exact in float32, and no recipe has them otherwise.
+EPS_STAND_IN, SCALE_STAND_IN = 77 / 2**20, 77 / 2**6
+
+MOST_SITES = 1024
+
+_requires_grad = attrgetter("requires_grad")
+
+calls: Counter[str] = Counter()  # how calls were served, in the words of `report`
+
+
+@lru_cache(MOST_SITES)
+def _traces(function: Callable[..., Operands], request: Request, names: Names, results: Names) -> Traces:
+    return {}
+
+
+def region_of(
+    function: Callable[..., Operands], request: Request, names: Names, results: Names, **options: Any
+) -> FunctionRegion:
+    """For `function(request, names, results, *tensors)`. Requests that differ only in numbers share their traces."""
+    general = request._replace(eps=EPS_STAND_IN, scale=SCALE_STAND_IN)
+    return FunctionRegion(
+        partial(function, general, names, results),
+        len(names) + options.get("target_count", 0),
+        Options(request.numerics, request.backend),
+        calls,
+        traces=_traces(function, general, names, results),
+        numbers={EPS_STAND_IN: float(request.eps), SCALE_STAND_IN: request.scale},
+        **options,
+    )
+
+
+class Site:
+    """All calls with one request and these operands: inputs, then any targets. Each shape is checked once."""
+
+    def __init__(self, request: Request, names: Names, results: Names) -> None:
+        selection.check_options(request.numerics, request.backend)
+        checks.require_eps(request.eps)
+        self._request, self._names = request, names
+        self._inputs = tuple(name for name in names if name in INPUTS)
+        targets = names[len(self._inputs) :]
+        self._results = targets or results
+        self._region = region_of(
+            evaluate, request, self._inputs, self._results, check=self._check, target_count=len(targets)
+        )
+
+    def allocating(self, tensors: Operands) -> Sequence[Tensor]:
+        return self._region.call(tensors) or self._evaluate(tensors)
+
+    def writing(self, tensors: Operands) -> None:
+        inputs, targets = tensors[: len(self._inputs)], tensors[len(self._inputs) :]
+        intercepted = interception(tensors)
+        if not intercepted:
+            checks.require_separate(self._names, inputs, targets)
+        if intercepted or (torch.is_grad_enabled() and True in map(_requires_grad, tensors)):
+            checks.require_valid(self._request, self._names, tensors)
+            with torch.no_grad():  # at most the weight asks for a gradient, and it gets none
+                self._write(inputs, targets)
+        else:
+            self._write(inputs, targets)
+
+    def _write(self, inputs: Operands, targets: Operands) -> None:
+        # The shortcut does not take one tensor object twice.
+        read = {*map(id, inputs)}
+        distinct = tuple([each.detach() if id(each) in read else each for each in targets])
+        if self._region.call(inputs + distinct) is not None:
+            torch.autograd.graph.increment_version(targets)
+            return
+        for target, result in zip(targets, self._evaluate(inputs + targets), strict=True):
+            target.copy_(result)
+
+    def _evaluate(self, tensors: Operands) -> Operands:
+        checks.require_valid(self._request, self._names, tensors)
+        return evaluate(self._request, self._inputs, self._results, *tensors[: len(self._inputs)])
+
+    def _check(self, tensors: Operands) -> None:
+        checks.require_valid(self._request, self._names, tensors)
+        selection.check_device(self._request.backend, tensors[0].device)
+
+
+_sites = lru_cache(MOST_SITES)(Site)
+
+
+def site(request: Request, names: Names, results: Names) -> Site:
+    try:
+        return _sites(request, names, results)
+    except TypeError:
+        pass
+    return Site(request, names, results)  # an argument that cannot be hashed gets the error that names it

@@ -1,0 +1,150 @@
+"""Sites: what a rewritten `forward` calls in the place of a region's code.
+
+A site belongs to the class. The region, with its options and counts, belongs to each module's patch.
+"""
+
+from __future__ import annotations
+
+import ast
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
+from torch.compiler import is_dynamo_compiling
+
+from ..runtime import checkpoints
+from ..runtime.operands import interception
+from ..runtime.plans import Wording
+from ..runtime.region import CHANGES_TOO_OFTEN, Region
+from ..runtime.shortcut import take_shortcut
+from . import hub
+from .patch import STATE, WHOLE_FORWARD, Role
+from .survey import ANY_INPUT, known_call, survey_call
+from .syntax.adds import FUSED
+from .syntax.find import Found, Lifted
+
+WITH_ADD = Wording(" with add", "add not fused: ")
+
+_ONE_INPUT = (ANY_INPUT,)
+_NO_KEYWORDS: dict[str, Any] = {}
+_WORDINGS = {"activation": Wording(), "norm": WITH_ADD, "rotary": Wording(" with rotary", "norms not fused: ")}
+
+
+def sites_for(found: Found, function: FunctionType) -> dict[str, Any]:
+    sites: dict[str, Any] = {FUSED: add_norm} if found.adds else {}
+    sites.update({name: RotarySite(function_name) for name, function_name in found.rotaries.items()})
+    for name, lifted in found.lifted.items():
+        module = compile(ast.Module([lifted.definition], []), function.__code__.co_filename, "exec", dont_inherit=True)
+        code = next(each for each in module.co_consts if isinstance(each, CodeType))
+        sites[name] = LiftedSite(lifted, FunctionType(code, function.__globals__), sites.get(lifted.inner or ""))
+    return sites
+
+
+def _sum_and_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
+    total = a + b
+    return (norm(total), total) if keeps_sum else norm(total)
+
+
+def add_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
+    """The site of every add before a norm. Its region is the norm's, which counts the call as one of its own."""
+    patch = norm.__dict__.get(STATE) if not is_dynamo_compiling() and isinstance(norm, nn.Module) else None
+    if patch is not None and patch.active:
+        region = patch.regions.get(keeps_sum)
+        if region is None and patch.role is Role.NORM:
+            whole = patch.regions[WHOLE_FORWARD]
+            region = patch.regions[keeps_sum] = Region(
+                (keeps_sum, whole.likeness), whole.options, whole.calls, WITH_ADD
+            )
+        if region is not None:
+            args = a, b, norm, keeps_sum
+            results = take_shortcut(region.shortcut, region.calls, _sum_and_norm, args, _NO_KEYWORDS)
+            if results is NotImplemented:
+                results = region.call_the_long_way(_sum_and_norm, args, _NO_KEYWORDS)
+            if results is not None:
+                return results
+    return _sum_and_norm(a, b, norm, keeps_sum)
+
+
+class Site:
+    kind: str  # as in `fuse=`
+    wording = Wording()
+
+    def region(self, module: nn.Module) -> Region | None:
+        patch = None if is_dynamo_compiling() else module.__dict__.get(STATE)
+        if patch is None or not patch.active:
+            return None
+        region: Region | None = patch.regions.get(self)
+        return region or patch.regions.setdefault(self, Region(self, patch.options, wording=self.wording))
+
+
+class RotarySite(Site):
+    kind = "rotary"
+
+    def __init__(self, function_name: str) -> None:
+        self.function_name = function_name
+
+    def __call__(self, module: nn.Module, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (region := self.region(module)) is not None:
+            own, objection = hub.own_code(function)
+            if (results := region.call(own, args, kwargs, objection)) is not None:
+                return results
+        return function(*args, **kwargs)
+
+
+class LiftedSite(Site):
+    """For code that syntax/outline.py has lifted into a function."""
+
+    def __init__(self, lifted: Lifted, function: FunctionType, inner: Any) -> None:
+        self.kind = lifted.kind
+        self.calls = lifted.calls  # the module's attributes whose work it takes over
+        self.wording, self._function, self._inner = _WORDINGS[lifted.kind], function, inner
+        self._quiet: dict[int, Any] = {}  # for each callee, the guard under which it was last seen to have no effects
+
+    def __call__(self, module: nn.Module, called: Any, *leaves: Any) -> Any:
+        """`called` is the function that the code ends by calling, if it does."""
+        is_rotary = isinstance(self._inner, RotarySite)
+        if (region := self.region(module)) is not None:
+            own, objection = hub.own_code(called) if is_rotary else (self._inner and _sum_and_norm, None)
+            if (results := region.call(self._function, (module, own, *leaves), _NO_KEYWORDS, objection)) is not None:
+                return results
+        return self._function(module, partial(self._inner, module, called) if is_rotary else called, *leaves)
+
+    def may_wait(self, module: nn.Module, *callees: Any) -> bool:
+        """Whether nothing could tell if these were called later than the original code calls them."""
+        # Backward, the norms' sums would be over the rotation's pieces, which no program does.
+        if (region := self.region(module)) is None or (self.kind == "rotary" and torch.is_grad_enabled()):
+            return False
+        if (entry := checkpoints.entry_for(self)) is None:
+            return self._are_quiet(region, callees)
+        # The answer decides the order in which tensors are saved, so a recomputation must get the same one.
+        answer: bool = entry.read() if entry.is_binding else self._are_quiet(region, callees)
+        entry.write(answer)
+        return answer
+
+    def _are_quiet(self, region: Region, callees: tuple[Any, ...]) -> bool:
+        if (_len_torch_dispatch_stack() or _len_torch_function_stack()) and (reason := interception(())):
+            region.calls[self.wording.declined + reason] += 1
+            return False
+        for index, callee in enumerate(callees):
+            holds = self._quiet.get(index)
+            if holds is not None and holds(callee, _ONE_INPUT, _NO_KEYWORDS) is not None:
+                continue
+            if reason := self._objection(region, index, callee):
+                region.calls[self.wording.declined + reason] += 1
+                return False
+        return True
+
+    def _objection(self, region: Region, index: int, callee: Any) -> str | None:
+        if reason := interception(()):
+            return reason
+        if (survey := known_call(callee)) is None:
+            if not region.may_trace():
+                return CHANGES_TOO_OFTEN
+            region.traces += 1
+            survey = survey_call(callee)
+        if survey.objection is None:
+            self._quiet[index] = survey.guard.operands
+        return survey.objection

@@ -1,0 +1,201 @@
+"""Gradients, found by tracing autograd itself. What it computes is computed again, from fewer saved tensors."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..errors import Declined
+from .graph import Value, calls_between
+from .operations import FUNCTIONS
+from .probes import Layout, is_dense, seeded
+from .schedule import Work
+from .spellings import STATISTIC_CALLS
+from .trace import Trace
+
+_lock = threading.RLock()  # autograd walks the one graph of a trace's probes
+
+
+class Backward(NamedTuple):
+    work: Work  # from what the node saved, and then the incoming gradients
+    edges: tuple[int | None, ...]  # for each of the node's edges, which of the work's results goes along it
+
+
+class Node:
+    """One result's place in autograd's graph. Each result has its own, as it can be differentiated by itself.
+
+    An input that the code uses twice gets two gradients, and autograd adds them one by one to any that it already
+    has. Adding them up first would round otherwise, so there is an edge for each.
+    """
+
+    def __init__(self, traced: Trace, result: Value, copies: bool = True) -> None:
+        """Without `copies`, inputs and the result are saved as they are, whether or not stock would save them."""
+        self._traced, self.result = traced, result
+        self._boundary = {*traced.operands, *traced.results} - {result}
+        self.calls = calls_between(self._boundary, [result])
+        read = dict.fromkeys(each for call in self.calls for each in call.inputs if each in self._boundary)
+        self.inputs = [each for each in read if each.probe.requires_grad]
+        self.outputs = [result]
+
+        incoming, arrivals = self._differentiate([contiguous(result)], (), create_graph=False)
+        self.edges = [each for each, _ in arrivals]
+        gradients = [gradient for _, gradient in arrivals]
+        first = len(traced.tracer.calls)  # later calls are the backward pass's
+        backward = [call for call in calls_between(self._boundary, gradients) if call.number >= first]
+        if any(call.name == "as_strided" for call in backward):
+            raise Declined("gradients are needed, and it writes to a view")
+        stock_saves = dict.fromkeys(
+            each
+            for call in backward
+            for each in call.inputs
+            if each in read or (each.call and each.call.number < first)
+        )
+        self._saved_memories = {each.memory for each in stock_saves}
+        # What the backward pass starts from, and the tensors that the forward pass saves for that.
+        self.restored = list(dict.fromkeys(value for each in stock_saves for value in self._made_from(each)))
+        self.saved = [self._safe_to_save(each) if copies else each for each in self.restored]
+        self.extras = [each for each in self.saved if each not in self._boundary and each is not result]
+        # Saved as outputs, they stay in the graph, which a second derivative goes through.
+        self.outputs += [each for each in self.extras if each.probe.requires_grad]
+        self.usual = self._backward(incoming, arrivals)  # for a contiguous gradient of the result
+
+    def _made_from(self, value: Value) -> Iterator[Value]:
+        """What to save so as to have this value again."""
+        call = value.call
+        if value in self._boundary or call is None:
+            yield value
+        elif self._is_statistic(value) or self._is_sum(value) or self._depends_on_gaps(value):
+            if value.overwritten:
+                raise Declined("gradients are needed, and it changes a statistic in place")
+            yield value
+        else:
+            for each in call.inputs:
+                yield from self._made_from(each)
+
+    def _is_statistic(self, value: Value) -> bool:
+        """Or what has been made of one in place, as torch's own RMSNorm adds its epsilon."""
+        call = value.call
+        if call is not None and len(call.inputs) == 1 and call.inputs[0].overwritten:
+            return call.operator._schema.is_mutable and self._is_statistic(call.inputs[0])
+        return call is not None and call.name in STATISTIC_CALLS and value.probe.numel() < call.inputs[0].probe.numel()
+
+    def _is_sum(self, value: Value) -> bool:
+        """A residual sum is half the size of its parts."""
+        assert value.call is not None
+        if value.call.name != "add" or value is self.result:
+            return False
+        parts = [each for each in value.call.inputs if each.probe.shape == value.probe.shape]
+        return len(parts) == 2 and any(each in self._boundary and not self._stock_saves(each) for each in parts)
+
+    def _depends_on_gaps(self, value: Value) -> bool:
+        """The CPU's `exp` rounds otherwise where a loop ends, which in a saved copy without gaps is elsewhere."""
+        assert value.call is not None
+        if not value.probe.is_cpu or all(each.operator is not value.call.operator for each in FUNCTIONS.values()):
+            return False
+        given = {each.memory for each in self._boundary if not is_dense(each.probe) and not self._stock_saves(each)}
+        return any(each.memory in given for each in value.call.inputs)
+
+    def _stock_saves(self, value: Value) -> bool:
+        return value.memory in self._saved_memories
+
+    def _safe_to_save(self, value: Value) -> Value:
+        """Where stock saves only what it has made of a tensor, the caller may change that tensor afterwards."""
+        if self._stock_saves(value) or (value not in self._boundary and value is not self.result):
+            return value
+        with torch.enable_grad(), self._traced.tracer as tracer:
+            return tracer.value(value.probe.clone())
+
+    def backward(self, layouts: Sequence[Layout | None], private: Collection[Value], create_graph: bool) -> Backward:
+        """For gradients of the outputs that are laid out so, or absent. Call it under `isolated`.
+
+        A `private` input has no gradient from elsewhere yet, so its own may be added up.
+        """
+        incoming, arrivals = self._differentiate(layouts, private, create_graph)
+        if any(sum(each is value for each, _ in arrivals) > self.edges.count(value) for value in self.inputs):
+            incoming, arrivals = self._differentiate(layouts, self.inputs, create_graph)  # in a second derivative
+        return self._backward(incoming, arrivals)
+
+    def _backward(self, incoming: list[Value], arrivals: list[tuple[Value, Value]]) -> Backward:
+        results = tuple(dict.fromkeys(gradient for _, gradient in arrivals))
+        edges: list[int | None] = []
+        for value in self.edges:
+            arrival = next((each for each in arrivals if each[0] is value), None)
+            edges.append(None if arrival is None else results.index(arrivals.pop(arrivals.index(arrival))[1]))
+        return Backward(
+            Work((*self.restored, *incoming), results, self._traced.scale, has_original=False), tuple(edges)
+        )
+
+    def _differentiate(
+        self, layouts: Sequence[Layout | None], private: Collection[Value], create_graph: bool
+    ) -> tuple[list[Value], list[tuple[Value, Value]]]:
+        """The incoming gradients, and each gradient with the input that it goes to, in the order of their arrival."""
+        tracer = self._traced.tracer.for_backward()
+
+        def given(value: Value, layout: Layout) -> Value:
+            return tracer.given(seeded(layout, value.probe.dtype, value.probe.device, 100 + len(seeds)))
+
+        seeds: dict[Value, Value] = {}
+        for value, layout in zip(self.outputs, layouts, strict=True):
+            if layout is not None:
+                seeds[value] = given(value, layout)
+        incoming = [*seeds.values()]
+        # An earlier gradient for each input shows which ones autograd adds to it.
+        for value in self.inputs:
+            if value not in private:
+                seeds[value] = given(value, contiguous(value))
+        with _lock, torch._C._DisableAutocast(), tracer:
+            found = torch.autograd.grad(
+                [each.probe for each in seeds],
+                [each.probe for each in self.inputs],
+                [each.probe for each in seeds.values()],
+                retain_graph=True,
+                create_graph=create_graph,
+                allow_unused=True,
+            )
+        arrivals = [
+            arrival
+            for value, total in zip(self.inputs, found, strict=True)
+            if total is not None
+            for arrival in _addends(value, tracer.value(total), seeds.get(value))
+        ]
+        return incoming, [(value, gradient) for _, value, gradient in sorted(arrivals, key=lambda each: each[0])]
+
+
+def contiguous(value: Value) -> Layout:
+    shape = tuple(value.probe.shape)
+    return Layout(shape, tuple(torch.Size(shape[dim + 1 :]).numel() for dim in range(len(shape))))
+
+
+def _addends(value: Value, total: Value, earlier: Value | None) -> Iterator[tuple[int, Value, Value]]:
+    """Takes `(earlier + a) + b` apart, noting when each was added."""
+    if earlier is None:
+        yield 0, value, total
+    while earlier is not None and total is not earlier:
+        call = total.call
+        if call is None or call.name != "add" or len(call.inputs) != 2:
+            raise Declined(f"gradients are needed, and torch {torch.__version__} adds them up in an unknown way")
+        total, gradient = call.inputs
+        if gradient is earlier or any(earlier in each.inputs for each in calls_between((), [gradient])):
+            total, gradient = gradient, total
+        yield call.number, value, gradient
+
+
+def nodes_of(traced: Trace, copies: bool = True) -> list[Node]:
+    """For the results that need gradients, each after those that it reads. Call it under `isolated`."""
+    if any(call.detaches for call in traced.calls):
+        raise Declined("gradients are needed, and it detaches a tensor")
+    learning = [each for each in traced.results if each.probe.requires_grad and each.call is not None]
+    nodes = [
+        Node(traced, each, copies) for each in sorted(learning, key=lambda each: each.call.number if each.call else 0)
+    ]
+    shared = [
+        value
+        for node in nodes
+        for value in {each for call in node.calls for each in call.inputs if each.probe.requires_grad}
+    ]
+    if len({*shared}) < len(shared):
+        raise Declined("gradients are needed for a tensor that goes into two of its results")
+    return nodes

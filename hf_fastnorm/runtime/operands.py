@@ -1,0 +1,127 @@
+"""What is asked of a call's tensors: whether a kernel may read them, and whether they are like an earlier call's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.autograd.forward_ad as forward_ad
+from torch import Tensor
+from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+from ..backends import native
+from ..backends.interface import VECTOR_BYTES
+from ..program.probes import Scale
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+MODE_PROBES: tuple[Callable[[], int], ...] = (
+    torch.is_grad_enabled,
+    partial(vars(forward_ad).__getitem__, "_current_level"),
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
+
+
+def modes() -> tuple[int, ...]:
+    grad_enabled, forward_level, dispatch_modes, function_modes = MODE_PROBES
+    return grad_enabled(), forward_level(), dispatch_modes(), function_modes()
+
+
+def needs_gradients(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
+
+
+def interception(tensors: Sequence[Any]) -> str | None:
+    """Why these operands are more than memory that a kernel may read, if they are."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES:
+            return f"an operand is a {type(tensor).__name__}, not a plain tensor"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "running under torch.func or forward-mode autograd"
+    if torch.is_grad_enabled() and torch.is_inference_mode_enabled():
+        return "gradients are switched on inside inference mode"
+    if torch.jit.is_tracing() or _len_torch_dispatch_stack() or not _function_modes_are_harmless():
+        return "a tracer or a torch mode is watching the operations"
+    return next(filter(None, map(why_not_plain, tensors)), None)
+
+
+def why_not_plain(tensor: Tensor) -> str | None:
+    if type(tensor) not in _PLAIN_TYPES:
+        return f"an operand is a {type(tensor).__name__}, not a plain tensor"
+    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided or tensor.is_neg() or tensor.is_quantized:
+        return "an operand is a meta, nested, sparse, quantised or lazily negated tensor"
+    if not torch._C._has_storage(tensor) or (not tensor.data_ptr() and tensor.numel()):
+        return "an operand has no storage"
+    return None
+
+
+def _function_modes_are_harmless() -> bool:
+    """`torch.set_default_device` is a mode too."""
+    return all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def signature(tensor: Tensor) -> Hashable:
+    """Calls whose tensors have the same signatures share a plan."""
+    return (
+        type(tensor),
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad,
+        is_aligned(tensor),
+    )
+
+
+def kind_of_call(tensors: Sequence[Tensor]) -> Hashable:
+    """Calls of one kind share a trace. It is all that code may branch on without its guard knowing."""
+    scale, gradients = Scale(), torch.is_grad_enabled()
+    layouts = tuple(
+        (type(each), *scale.shrink(each)[:2], each.dtype, each.device, each.requires_grad and gradients)
+        for each in tensors
+    )
+    return layouts, gradients, autocast_dtype(tensors[0].device.type)
+
+
+def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells in one call, and faster than `signature`, whether other tensors are like these, alignment aside."""
+    try:
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        check = _without_exceptions(guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
+    except (AttributeError, TypeError):  # it is not public; without it every call goes by its signature
+        return lambda *tensors: False
+    device_type = tensors[0].device.type
+    autocast = autocast_dtype(device_type)
+    if autocast is None and not _len_torch_function_stack():
+        return check
+    # It knows neither autocast's dtype nor which modes are on.
+    return lambda *tensors: (
+        _function_modes_are_harmless()
+        and check(*tensors)
+        and (autocast is None or torch.get_autocast_dtype(device_type) == autocast)
+    )
+
+
+def _without_exceptions(check: Callable[..., bool]) -> Callable[..., bool]:
+    """For a tensor without sizes or strides the guard throws a C++ exception, which would abort the process."""
+    if native.extension:
+        return native.extension.without_exceptions(check)
+    return lambda *tensors: all(map(_has_strides, tensors)) and check(*tensors)
+
+
+def _has_strides(tensor: Any) -> bool:
+    return type(tensor) in _PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested

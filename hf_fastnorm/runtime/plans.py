@@ -1,0 +1,193 @@
+"""All that has been learnt of a piece of code while one guard holds: its traces, and its plans for each shape."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import Declined, NotNow, declining
+from ..isolation import isolated
+from ..modes import without_modes
+from ..program.gradients import nodes_of
+from ..program.probes import Scale
+from ..program.schedule import require_expressible
+from ..program.trace import Run, Trace, confirmed_strides, trace
+from .autograd import Attacher, TracedNode
+from .checkpoints import saving_hooks
+from .guard import Guard
+from .operands import (
+    MODE_PROBES,
+    autocast_dtype,
+    interception,
+    is_aligned,
+    kind_of_call,
+    matcher,
+    modes,
+    needs_gradients,
+    signature,
+)
+from .planner import Options, Placement, Planner
+from .shortcut import Operands, Plan, Shortcut
+
+FALLBACK = "original code: "
+
+MOST_PLANS = 1024
+MOST_TRACES = 64
+MOST_RECENT = 4  # the Q and K norms of a prompt and of a decoding step
+MOST_REFUSALS = 8  # then code that never traces is not tried again for each new shape
+
+
+class Wording(NamedTuple):
+    """How the report tells of a region's calls."""
+
+    served: str = ""  # after the back end's name
+    declined: str = FALLBACK  # before the reason
+
+
+class Traced:
+    """A trace, ready to be planned for. Make it under `isolated`. Raises `Declined`."""
+
+    def __init__(
+        self, trace: Trace, reads_leading_sizes: bool = False, is_ours: bool = False, has_original: bool = True
+    ) -> None:
+        """A function that `is_ours` takes all sizes from its tensors, and need not save just what stock would."""
+        work = trace.work._replace(has_original=has_original, least_calls=1 if is_ours else 2)
+        require_expressible(work)
+        self.trace, self.depends_on_sizes = trace, not is_ours and (reads_leading_sizes or trace.names_sizes)
+        with declining("gradients are needed, and autograd could not be traced"):
+            self.nodes = [TracedNode(node) for node in nodes_of(trace, copies=not is_ours)] if trace.gradients else []
+        extras = (value for each in self.nodes for value in each.node.extras)
+        self.planner = Planner(work._replace(results=(*trace.results, *extras)))
+
+
+def traced_as_called(run: Run, tensors: Operands) -> Trace:
+    """Under the caller's autocast and grad mode."""
+    gradients = torch.is_grad_enabled()
+    with without_modes(), isolated(tensors[0].device, keep_autocast=True):
+        return trace(run, tensors, gradients)
+
+
+Traces = dict[Hashable, Traced | str]  # by kind of call; a string says why the code is left alone
+
+
+class Plans:
+    def __init__(
+        self,
+        guard: Guard,
+        options: Options,
+        wording: Wording,
+        traces: Traces | None = None,
+        numbers: Mapping[float, float] | None = None,
+    ) -> None:
+        self.guard, self.shortcut = guard, Shortcut(guard.operands, MODE_PROBES, [])
+        self._options, self._wording, self._numbers = options, wording, numbers
+        self._traces: Traces = {} if traces is None else traces
+        self._refusals: Counter[Hashable] = Counter()
+        self._by_signature: dict[Hashable, Plan] = {}
+
+    def refusal(self, reason: object) -> Plan:
+        return Plan(f"{self._wording.declined}{reason}")
+
+    def known(self, operands: Operands) -> Plan | None:
+        """The plan for such operands, if there is one or none is needed."""
+        now = modes()
+        for plan in tuple(self.shortcut.recent):
+            # The shortcut has already tried those that need no gradients.
+            if plan.attach and plan.modes == now and plan.matches(*operands) and all(map(is_aligned, operands)):
+                return plan
+        if reason := interception(operands):
+            return self.refusal(reason)
+        if (found := self._by_signature.get(key := self._key(operands))) is not None:
+            # A matcher also holds the dispatcher's state, which differs in inference mode or inside an operator.
+            could_match = saving_hooks() is None and len({*map(id, operands)}) == len(operands)
+            if found.modes and could_match and not found.matches(*operands):
+                found = self._by_signature[key] = _with_matcher(found, operands)
+            self._prefer(found)
+        return found
+
+    def make(self, operands: Operands, run: Run, target_count: int = 0) -> Plan | None:
+        """None if this kind of call has no trace yet. The last `target_count` operands receive the results."""
+        try:
+            inputs = operands[: len(operands) - target_count]
+            if (traced := self._trace_for(inputs)) is None:
+                return None
+            plan = self._planned(traced, operands, inputs, run)
+        except NotNow as reason:
+            return self.refusal(reason)
+        except Declined as reason:
+            plan = self.refusal(reason)
+        # A shortcut does not look at addresses, and a launch only notices if they are worse than planned for.
+        if all(map(is_aligned, operands)):
+            self._prefer(plan := _with_matcher(plan, operands))
+        if len(self._by_signature) >= MOST_PLANS:
+            self._by_signature.clear()
+        self._by_signature[self._key(operands)] = plan
+        return plan
+
+    def learn(self, inputs: Operands, traced: Traced | str) -> None:
+        if len(self._traces) >= MOST_TRACES:
+            self._traces.clear()
+        self._traces[kind_of_call(inputs)] = traced
+        rough = _rough_kind(inputs)
+        self._refusals[rough] = self._refusals[rough] + 1 if isinstance(traced, str) else 0
+        if self._refusals[rough] >= MOST_REFUSALS:
+            self._traces[rough] = traced
+
+    def _trace_for(self, inputs: Operands) -> Traced | None:
+        if not all(each.numel() for each in inputs):
+            raise Declined("the input has no rows")
+        traced = self._traces.get(kind_of_call(inputs)) or self._traces.get(_rough_kind(inputs))
+        if isinstance(traced, str):
+            raise Declined(traced)
+        return traced
+
+    def _planned(self, traced: Traced, operands: Operands, inputs: Operands, run: Run) -> Plan:
+        trace, work = traced.trace, traced.planner.work
+        scale, strides = Scale(trace.scale.primes, self._numbers), {}
+        layouts = [scale.shrink(each) for each in inputs]
+        if traced.depends_on_sizes or any(layout.overlaps or layout.loose for layout in layouts):
+            with without_modes(), isolated(inputs[0].device, keep_autocast=True):
+                strides = dict(zip(trace.results, confirmed_strides(trace, run, scale), strict=True))
+        attaches = bool(traced.nodes) and needs_gradients(inputs)
+        alone = not trace.returns_tuple and not attaches and len(operands) == len(inputs)
+        runner = traced.planner.runner(Placement(operands, scale, strides, alone), self._options)
+        if runner.backend is None:
+            raise Declined("no program holds any of its steps")
+        count = len(trace.results) if trace.returns_tuple else None
+        attach = Attacher(traced.nodes, (*work.given, *work.results), count, scale, self._options) if attaches else None
+        return Plan(f"{runner.backend}{' summing' * runner.sums_columns}{self._wording.served}", runner.run, attach)
+
+    def _prefer(self, plan: Plan) -> None:
+        if plan.modes:
+            recent = self.shortcut.recent
+            recent[:] = [plan, *(each for each in recent if each is not plan)][:MOST_RECENT]
+
+    @staticmethod
+    def _key(operands: Operands) -> Hashable:
+        return modes(), autocast_dtype(operands[0].device.type), *map(signature, operands)
+
+
+def _with_matcher(plan: Plan, operands: Operands) -> Plan:
+    matches = matcher(operands)
+    return plan._replace(modes=modes(), matches=partial(_outside_checkpoints, matches) if plan.attach else matches)
+
+
+def _outside_checkpoints(matches: Callable[..., bool], *operands: Tensor) -> bool:
+    """Inside one, a call that saves tensors must go into its journal."""
+    return saving_hooks() is None and matches(*operands)
+
+
+def _rough_kind(tensors: Operands) -> Hashable:
+    return needs_gradients(tensors), *((each.ndim, each.dtype, each.device) for each in tensors)
+
+
+def follow(plan: Plan, operands: Operands, calls: Counter[str]) -> Any:
+    """The results, or None if the original code must run."""
+    results = None if plan.run is None else plan.run(operands)
+    calls[plan.label] += 1
+    return results if plan.attach is None or results is None else plan.attach(operands, results, calls)

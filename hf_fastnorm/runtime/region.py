@@ -1,0 +1,256 @@
+"""A region: a piece of code that runs on kernels whenever its guard holds and there is a plan for the call."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+from torch import Tensor
+
+from ..errors import Declined, NotNow
+from ..isolation import isolated
+from ..modes import never_compiled, without_modes
+from ..program.trace import Trace
+from . import checkpoints
+from .guard import Guard
+from .operands import interception, signature, why_not_plain
+from .planner import Options
+from .plans import Plans, Traced, Traces, Wording, follow, traced_as_called
+from .shortcut import Operands, Plan, Shortcut, take_shortcut
+from .watching.watcher import Refused, watch
+
+MOST_IN_A_POOL = 16
+MOST_GUARDS = 4  # that one region keeps
+# A trace takes as long as some hundred calls. A region may start with a few that find a new guard, and earns more.
+FIRST_TRACES, CALLS_FOR_A_TRACE = 8, 1000
+CHANGES_TOO_OFTEN = "what its code reads changes too often"
+
+
+class Watch:
+    """One call of some code, as a trace runs it. Afterwards `guard` says what the code depends on."""
+
+    guard: Guard | None = None
+    reads_leading_sizes = False
+
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._call = function, args, kwargs
+
+    def __call__(self, stand_in: Callable[[Tensor], Tensor]) -> Any:
+        try:
+            result, self.guard, _, self.reads_leading_sizes = watch(*self._call, stand_in)
+        except Refused as refusal:
+            self.guard = refusal.guard
+            raise
+        return result
+
+    def within(self, guard: Guard, stand_in: Callable[[Tensor], Tensor]) -> Any:
+        """For a second run, at other sizes: it may not depend on more than the first did."""
+        result = self(stand_in)
+        if self.guard is None or not self.guard.checks_the_same_as(guard):
+            raise Declined("for this shape it computes something else")
+        return result
+
+
+class _Pool(list[Plans]):
+    """What like regions share, the newest first. It goes with the last of them, and so do its probes."""
+
+
+_pools: WeakValueDictionary[Hashable, _Pool] = WeakValueDictionary()
+
+
+class Region:
+    """For a model's code. It holds no module: that comes with each call, among the arguments.
+
+    Regions with the same `likeness`, such as one norm in each layer, share their traces and plans.
+    """
+
+    def __init__(
+        self,
+        likeness: Hashable,
+        options: Options,
+        calls: Counter[str] | None = None,
+        wording: Wording = Wording(),  # noqa: B008
+    ) -> None:
+        self.likeness, self.options, self._wording = likeness, options, wording
+        self.calls: Counter[str] = Counter() if calls is None else calls  # by how they were served
+        self.shortcut: Shortcut | None = None
+        self._pool = _pools.setdefault((likeness, options, wording), _Pool())
+        self._recent: tuple[Plans, ...] = ()  # the newest first
+        self.traces = 0
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], objection: str | None = None) -> Any:
+        """What `function(*args, **kwargs)` gives, or None if the caller must run that."""
+        results = NotImplemented if objection else take_shortcut(self.shortcut, self.calls, function, args, kwargs)
+        return self.call_the_long_way(function, args, kwargs, objection) if results is NotImplemented else results
+
+    @never_compiled
+    def call_the_long_way(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], objection: str | None = None
+    ) -> Any:
+        """With an `objection`, a kernel runs only if a checkpoint's forward pass ran one here."""
+        entry = checkpoints.entry_for(self)
+        if entry is None or not entry.is_binding:
+            plans, plan, operands = self._choose(function, args, kwargs, objection)
+            if entry is not None:
+                entry.write(plan.run and (plans, plan, [*map(signature, operands)]))
+            return follow(plan, operands, self.calls)
+        if entry.read() is None:
+            return follow(self._refusal(checkpoints.NOT_IN_FORWARD), (), self.calls)
+        with without_modes():
+            _, plan, operands = self._choose(function, args, kwargs, objection)
+            if plan.run is None:  # hooks have come since, as a FLOP counter's do
+                plans, earlier, signatures = entry.read()
+                if (fetched := plans.guard.fetch(function, args, kwargs)) and [*map(signature, fetched)] == signatures:
+                    plan, operands = earlier, fetched
+            return follow(plan, operands, self.calls)
+
+    def may_trace(self) -> bool:
+        return self.traces < FIRST_TRACES + self.calls.total() // CALLS_FOR_A_TRACE
+
+    def _refusal(self, reason: object) -> Plan:
+        return Plan(f"{self._wording.declined}{reason}")
+
+    def _choose(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], objection: str | None
+    ) -> tuple[Plans | None, Plan, Operands]:
+        if objection is not None:
+            return None, self._refusal(objection), ()
+        watched = Watch(function, args, kwargs)
+        for plans in (*self._recent, *self._pool):
+            operands = plans.guard.operands(function, args, kwargs)
+            if operands and (
+                plan := plans.known(operands) or plans.make(operands, partial(watched.within, plans.guard))
+            ):
+                self._prefer(plans)
+                return plans, plan, operands
+        try:
+            plans, operands = self._trace(watched, function, args, kwargs)
+        except Declined as reason:
+            return None, self._refusal(reason), ()
+        self._prefer(plans)
+        plan = plans.make(operands, partial(watched.within, plans.guard))
+        return plans, plan or self._refusal("another thread has cleared its traces"), operands
+
+    def _trace(
+        self, watched: Watch, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Plans, Operands]:
+        """Traces the code as it is really called: it may branch on the device, on dtypes or on autocast."""
+        tensors = tuple(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        if reason := interception(tensors) if tensors else "it is given no tensor":
+            raise Declined(reason)
+        if not all(each.numel() for each in tensors):
+            raise Declined("the input has no rows")
+        if not self.may_trace():
+            raise Declined(CHANGES_TOO_OFTEN)
+
+        def run(stand_in: Callable[[Tensor], Tensor]) -> Any:
+            return watched(lambda tensor: stand_in(_plain(tensor)))
+
+        traced = _prepared(partial(traced_as_called, run, tensors), lambda: watched.reads_leading_sizes)
+        assert watched.guard is not None
+        plans = self._plans_for(watched.guard)
+        operands = plans.guard.operands(function, args, kwargs)
+        self.traces += not operands or plans not in self._recent
+        if not operands:
+            raise Declined("its code asks about something that is otherwise in a trace, such as inference mode")
+        if reason := interception(operands):
+            self._prefer(plans)
+            raise Declined(reason)
+        plans.learn(operands, traced)
+        return plans, operands
+
+    def _plans_for(self, guard: Guard) -> Plans:
+        pool = self._pool
+        for known in (*self._recent, *pool):
+            if known.guard.operand_slots == guard.operand_slots and known.guard.checks_the_same_as(guard):
+                return known
+        plans = Plans(guard, self.options, self._wording)
+        pool[:] = [plans, *pool][:MOST_IN_A_POOL]
+        return plans
+
+    def _prefer(self, plans: Plans) -> None:
+        if self.shortcut is not plans.shortcut:
+            self._recent = (plans, *(each for each in self._recent if each is not plans))[:MOST_GUARDS]
+            self.shortcut = plans.shortcut
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if reason := why_not_plain(tensor):
+        raise Declined(reason)
+    return tensor
+
+
+def _prepared(make: Callable[[], Trace], reads_leading_sizes: Callable[[], bool], **options: bool) -> Traced | str:
+    try:
+        trace = make()
+        with without_modes(), isolated(trace.results[0].probe.device):
+            return Traced(trace, reads_leading_sizes(), **options)
+    except NotNow:
+        raise
+    except Declined as reason:
+        return str(reason)
+
+
+class FunctionRegion:
+    """For a function of our own, which depends on nothing but its tensors, and so needs no watching.
+
+    `function` takes the tensors, and must not branch on any size but their last. The last `target_count` tensors of
+    a call are not passed to it: they receive its results. `check` raises for bad input, and runs once for each shape.
+
+    Functions that differ only in some numbers share their `traces`. They are then written with stand-ins for those,
+    which are exact in float32, and `numbers` maps each stand-in to its value. `has_original` is as in `Work`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        count: int,
+        options: Options,
+        calls: Counter[str],
+        *,
+        check: Callable[[Operands], None] = lambda operands: None,
+        target_count: int = 0,
+        traces: Traces | None = None,
+        numbers: Mapping[float, float] | None = None,
+        wording: Wording = Wording(),  # noqa: B008
+        has_original: bool = True,
+    ) -> None:
+        self._function, self._calls, self._check, self._target_count = function, calls, check, target_count
+        self._plans = Plans(Guard((), count, (), range(1, count + 1)), options, wording, traces, numbers)
+        self._prepared = partial(_prepared, is_ours=True, has_original=has_original)
+
+    def call(self, operands: Operands) -> Any:
+        """What the function gives, or `()` with targets. None if no kernel ran."""
+        results = take_shortcut(self._plans.shortcut, self._calls, None, operands, _NO_KEYWORDS)
+        if results is not NotImplemented:
+            return results
+        entry = checkpoints.entry_for(self)
+        if entry is not None and entry.is_binding:
+            with without_modes():
+                plan = self._choose(operands) if entry.read() else self._plans.refusal(checkpoints.NOT_IN_FORWARD)
+                return follow(plan, operands, self._calls)
+        plan = self._choose(operands)
+        if entry is not None:
+            entry.write(plan.run is not None)
+        return follow(plan, operands, self._calls)
+
+    def _choose(self, operands: Operands) -> Plan:
+        plans, inputs = self._plans, operands[: len(operands) - self._target_count]
+
+        def run(stand_in: Callable[[Tensor], Tensor]) -> Any:
+            return self._function(*map(stand_in, inputs))
+
+        if (plan := plans.known(operands)) is None:
+            self._check(operands)
+            try:
+                while (plan := plans.make(operands, run, self._target_count)) is None:
+                    plans.learn(inputs, self._prepared(partial(traced_as_called, run, inputs), bool))
+            except NotNow as reason:
+                plan = plans.refusal(reason)
+        return plan
+
+
+_NO_KEYWORDS: dict[str, Any] = {}

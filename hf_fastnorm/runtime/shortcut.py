@@ -1,0 +1,60 @@
+"""Serves a call that is just like a recent one. csrc/host/shortcut.cpp has the two functions again, faster."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..backends import native
+from ..backends.interface import Launch
+from .operands import modes
+
+Operands = tuple[Tensor, ...]
+
+
+class Plan(NamedTuple):
+    """How calls with operands of given shapes and strides are served. The extension reads the fields by position."""
+
+    label: str  # for the report: the back end, or why the original code runs
+    # Gives the results, or None, having changed nothing, if a tensor is less aligned than it was planned for.
+    run: Callable[[Operands], Any] | None = None
+    # For calls that need gradients: takes the operands, what `run` gave and the counts, and gives the results.
+    attach: Callable[[Operands, Any, Counter[str]], Any] | None = None
+    modes: tuple[int, ...] = ()  # what the mode probes gave
+    matches: Callable[..., bool] = bool  # whether other operands are like the planned ones
+
+
+class Shortcut(NamedTuple):
+    operands: Callable[..., Operands | None]  # a guard's
+    mode_probes: tuple[Callable[[], int], ...]
+    recent: list[Plan]  # the newest first. Like regions share it, so only the first layer to see a shape misses.
+
+
+def _take_shortcut(
+    shortcut: Shortcut | None, calls: Counter[str], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """The results; or None if the original code must run; or NotImplemented if this call has to take the long way."""
+    operands = shortcut and shortcut.operands(function, args, kwargs)
+    for plan in tuple(shortcut.recent) if shortcut and operands else ():
+        if operands and plan.modes == modes() and plan.matches(*operands):
+            results = plan.run(operands) if plan.run else None
+            if plan.run and results is None:
+                break
+            calls[plan.label] += 1
+            return plan.attach(operands, results, calls) if plan.attach else results
+    return NotImplemented
+
+
+def _allocate_and_launch(
+    allocators: Sequence[Callable[[], Tensor]], launch: Launch, alone: bool, given: Operands
+) -> Any:
+    """Gives the new tensors, or the first of them `alone`."""
+    results = tuple(allocate() for allocate in allocators)
+    return (results[0] if alone else results) if launch(*given, *results) else None
+
+
+take_shortcut = native.extension.take_shortcut if native.extension else _take_shortcut
+allocate_and_launch = native.extension.allocate_and_launch if native.extension else _allocate_and_launch

@@ -1,0 +1,1 @@
+"""Runs code on stand-ins, to make its guard. `watcher.watch` is the way in."""

@@ -1,0 +1,49 @@
+"""The benchmark's cases time what they say they do. Speeds are never asserted."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import small_model, tokens
+
+from hf_fastnorm import patch_model, report
+from hf_fastnorm.bench import neighbours, peers, timing
+
+NEIGHBOURS = {**neighbours.activations(1 << 15), **neighbours.rotary_embeddings(1 << 16)}
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize("name", NEIGHBOURS)
+def test_a_neighbours_case_gives_stocks_bits(name, backward, device, monkeypatch, no_grad):
+    patched = []
+    monkeypatch.setattr(neighbours, "compiled", lambda module: module)  # Inductor takes seconds for each
+    monkeypatch.setattr(neighbours, "patch_model", lambda module: patched.append(patch_model(module)) or module)
+    case = neighbours.case_of(NEIGHBOURS[name], backward, torch.device(device))
+    case.rounds = 1
+    assert timing.measure(case)["ours"]["identical"]
+    (calls,) = report(*patched).regions.values()
+    if device == "cuda" or not name.endswith(("tanh GELU", "exact GELU")):  # a CPU leaves these two to torch
+        assert f"; {device} " in calls and "original code" not in calls
+        assert (f"; {device} backward" in calls) == backward
+
+
+def test_only_the_liger_contender_sees_ligers_globals(monkeypatch, no_grad):
+    stock, calls = small_model("llama"), []
+    source = sys.modules[type(stock).__module__]
+    rotary = source.apply_rotary_pos_emb
+
+    def apply_liger(model):
+        source.apply_rotary_pos_emb = lambda *arguments: calls.append("Liger") or rotary(*arguments)
+
+    liger = SimpleNamespace(_apply_liger_kernel_to_instance=apply_liger)
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers", liger)
+    monkeypatch.setattr(peers, "has_liger", lambda device: True)
+    contenders = peers.model_contenders(stock, torch.device("cpu"))
+    for name, model in contenders.items():
+        calls.clear()
+        model(tokens())
+        assert len(calls) == (stock.config.num_hidden_layers if name == "Liger" else 0)
+    with pytest.raises(IndexError):
+        contenders["Liger"](tokens() + stock.config.vocab_size)
+    assert source.apply_rotary_pos_emb is rotary
