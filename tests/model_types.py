@@ -64,7 +64,7 @@ def has_rotary(model, inputs):
 
 def has_gated_mlp(model):
     """Found apart from the package: by the names of a dense MLP's projections. Gates of experts have none."""
-    names = "gate_proj|gate_up_proj|w3|wi_1|gate_fc|up_proj|input_linear|Wi"
+    names = "gate_proj|gate_up_proj|w3|wi_1|gate_fc|input_linear|Wi"
     linears = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
     return any(
         re.search(rf"(mlp|ffn|feed_forward|DenseReluDense|shared_experts?|mlp_block)\.({names})$", name)

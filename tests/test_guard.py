@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import gc
 import inspect
@@ -314,13 +315,13 @@ def test_a_setting_that_changes_at_every_call(monkeypatch, no_grad):
 
 def test_what_is_kept_for_each_epsilon_is_bounded(no_grad):
     _, norm = norm_computing("rms(self, x, self.eps)")
-    plans = []
+    plans, twin = [], patch_model(copy.deepcopy(norm))  # which keeps what like norms share alive
     for step in range(1, 2 * region.MOST_IN_A_POOL):
         norm.eps = step / 1000
         patch_model(norm)(randn(3, WIDTH))
         plans.append(weakref.ref(patch_of(norm).regions["forward"]._recent[0]))
     gc.collect()
-    assert sum(each() is not None for each in plans) == region.MOST_IN_A_POOL
+    assert sum(each() is not None for each in plans) == region.MOST_IN_A_POOL and patch_of(twin)
 
 
 def watching(function, *args, **kwargs):

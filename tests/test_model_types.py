@@ -20,7 +20,7 @@ CONFIGS_FIT = Version(transformers.__version__) >= Version("5.27")
 NORMS_LEFT_ALONE = {
     "ibert": "modules inside",  # an integer LayerNorm with quantisers in it
     "inkling_text": "not the innermost",  # norms a transposed tensor, which eager sums in another order
-    "inkling2_loop_text": "not the innermost",
+    "inkling2_loop_text": "not the innermost|linalg_vector_norm",  # the same, and an L2 norm
 }
 NO_NORM_ON_KERNELS = {"ibert"}
 ROTARY_LEFT_ALONE = {"deepseek_v2", "llama4_text"}  # they multiply complex numbers

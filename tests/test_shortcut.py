@@ -188,7 +188,7 @@ def test_tensors_without_sizes_or_strides_do_not_abort(extension):
 
         def outcome(function, x):
             try:
-                return str(function(x))
+                return str(function(x)).partition(" object at ")[0]
             except Exception as error:
                 return type(error)
 

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <vector>
 
-#include "changes.h"
+#include "cpython.h"
 
 namespace {
 
@@ -32,6 +32,7 @@ struct Step {
   PyObject* key;
   int target = 0;                // the slot that a read fills
   PyObject* expected = nullptr;  // most reads must give one known object, so that check is folded into them
+  FunctionPart part = nullptr;   // a faster way to a field
 };
 
 // A dict that is known beforehand, and what it must hold under a key: MISSING, more often than not.
@@ -106,7 +107,11 @@ Owned attribute(PyObject* owner, PyObject* name, PyObject* missing) {
   return share(missing);
 }
 
-Owned field(PyObject* owner, PyObject* descriptor) {
+Owned field(PyObject* owner, PyObject* descriptor, FunctionPart part) {
+  if (part) {
+    PyObject* found = part(owner);
+    return share(found || PyErr_Occurred() ? found : Py_None);
+  }
   const auto get = reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get));
   return Owned(get ? get(descriptor, owner, nullptr) : nullptr);
 }
@@ -121,7 +126,7 @@ bool run(const Step& step, Slots& slots, PyObject* missing) {
     case kAttribute:  read = attribute(value, key, missing); break;
     case kItem:       read = share(item(value, key, missing)); break;
     case kNamespace:  read.reset(PyObject_GenericGetDict(value, nullptr)); break;
-    case kField:      read = field(value, key); break;
+    case kField:      read = field(value, key, step.part); break;
     case kLength:     if (PyDict_Check(value)) read.reset(PyLong_FromSsize_t(PyDict_Size(value))); break;
     case kApply:      read.reset(PyObject_CallFunctionObjArgs(key, value, nullptr)); break;
     case kAsk:        read.reset(PyObject_CallNoArgs(key)); break;
@@ -199,6 +204,7 @@ void append(Guard& guard, Step step) {
     }
     return;
   }
+  if (step.action == kField) step.part = function_part(step.key);
   if (step.action < kIs) {
     step.target = guard.known.size();
     guard.known.push_back(step.action == kConstant ? step.key : nullptr);

@@ -53,7 +53,9 @@ def of_rms_norm(request: Request, names: Names, results: Names, *tensors: Tensor
         given["measured"] = given["x"].detach()
         leaves = {RMS_RESULTS[name]: given[RMS_RESULTS[name]].requires_grad_() for name in results}
         output = RMS_RECIPES[request.recipe](given["x"], given.get("weight"), request.eps, measure)
-        return torch.autograd.grad(output, [*leaves.values()], given["grad"])
+        # A GPU's own backward thread would lack the dispatcher's state, which fake tensors need.
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(output, [*leaves.values()], given["grad"])
 
 
 @lru_cache(MOST_SITES)

@@ -106,6 +106,12 @@ class Tracer(ThreadLocalDispatchMode):
         branch.calls, branch._known, branch._in_backward = self.calls.copy(), self._known.copy(), True
         return branch
 
+    @property
+    def probes(self) -> list[Tensor]:
+        """All that it holds on to."""
+        results = (value.probe for call in self.calls for value in call.results if value is not None)
+        return [*results, *(tensor for tensor, _ in self._known.values())]
+
     def given(self, probe: Tensor) -> Value:
         return self._note(probe, Value(probe))
 

@@ -7,7 +7,9 @@ tells by its factors what it would be at full size.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -86,6 +88,35 @@ def seeded(layout: Layout, dtype: torch.dtype, device: torch.device, seed: int) 
     noise.uniform_(-4, 4, generator=torch.Generator(device).manual_seed(seed))
     values = (noise if dtype.is_floating_point else noise * 30).to(dtype)
     return values.as_strided(layout.shape, layout.strides).detach()
+
+
+class Parked:
+    """Probes whose memory has been given up, and whose values wait on the host.
+
+    `torch.compile`'s CUDA graphs raise if an operator leaves anything allocated on the GPU.
+    """
+
+    def __init__(self, probes: Iterable[Tensor]) -> None:
+        storages = {probe.untyped_storage()._cdata: probe.untyped_storage() for probe in probes}
+        self._values = [
+            (storage, torch.UntypedStorage(storage.nbytes(), device="cpu")) for storage in storages.values()
+        ]
+        self._lock = threading.RLock()
+        for storage, values in self._values:
+            values.copy_(storage)
+            storage.resize_(0)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                for storage, values in self._values:
+                    storage.resize_(values.nbytes())
+                    storage.copy_(values)
+                yield
+            finally:
+                for storage, _ in self._values:
+                    storage.resize_(0)
 
 
 def is_dense(tensor: Tensor) -> bool:

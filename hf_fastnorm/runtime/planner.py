@@ -15,7 +15,7 @@ from ..errors import BackendFailure, Declined, NotNow, declining
 from ..isolation import isolated
 from ..modes import without_modes
 from ..program.graph import Value
-from ..program.probes import Scale
+from ..program.probes import Parked, Scale
 from ..program.schedule import Schedule, Work, by_torch, schedule
 from .operands import is_aligned
 from .shortcut import Operands, allocate_and_launch
@@ -46,8 +46,8 @@ class Runner(NamedTuple):
 class Planner:
     """Its schedules serve all shapes."""
 
-    def __init__(self, work: Work) -> None:
-        self.work = work
+    def __init__(self, work: Work, parked: Parked | None = None) -> None:
+        self.work, self._parked = work, parked or Parked(())
         self._schedules: dict[tuple[str, bool], Schedule | str] = {}
 
     def runner(self, placement: Placement, options: Options) -> Runner:
@@ -55,7 +55,7 @@ class Planner:
         devices = {tensor.device for tensor in placement.tensors}
         if len(devices) > 1:
             raise Declined(f"its tensors are on {' and '.join(sorted(map(str, devices)))}")
-        return selection.first_that_serves(*devices, options.backend, partial(self._runner_on, placement, options))  # type: ignore[call-arg,arg-type]
+        return selection.first_that_serves(devices.pop(), options.backend, partial(self._runner_on, placement, options))
 
     def runner_by_torch(self, placement: Placement) -> Runner:
         return Runner(None, self._in_steps(by_torch(self.work), placement, (), None))
@@ -81,7 +81,7 @@ class Planner:
         if key not in self._schedules:
             with without_modes(), isolated(placement.tensors[0].device):
                 try:
-                    with declining("no program could be made of it"):
+                    with declining("no program could be made of it"), self._parked.restored():
                         self._schedules[key] = schedule(self.work, supports)
                 except Declined as reason:
                     self._schedules[key] = str(reason)

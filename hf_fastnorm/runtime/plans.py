@@ -14,7 +14,7 @@ from ..errors import Declined, NotNow, declining
 from ..isolation import isolated
 from ..modes import without_modes
 from ..program.gradients import nodes_of
-from ..program.probes import Scale
+from ..program.probes import Parked, Scale
 from ..program.schedule import require_expressible
 from ..program.trace import Run, Trace, confirmed_strides, trace
 from .autograd import Attacher, TracedNode
@@ -62,7 +62,8 @@ class Traced:
         with declining("gradients are needed, and autograd could not be traced"):
             self.nodes = [TracedNode(node) for node in nodes_of(trace, copies=not is_ours)] if trace.gradients else []
         extras = (value for each in self.nodes for value in each.node.extras)
-        self.planner = Planner(work._replace(results=(*trace.results, *extras)))
+        parked = Parked(() if self.nodes else trace.tracer.probes)  # autograd may yet be traced on them again
+        self.planner = Planner(work._replace(results=(*trace.results, *extras)), parked)
 
 
 def traced_as_called(run: Run, tensors: Operands) -> Trace:

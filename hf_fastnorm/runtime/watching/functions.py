@@ -42,7 +42,9 @@ def copy_for_call(watcher: Watcher, source: Source, args: tuple[Any, ...], kwarg
 
     if not kwargs.keys() >= set(code.co_varnames[len(args) : code.co_argcount]):
         copy.__defaults__ = watcher.stand_in(recorder.field(source, FunctionType, "__defaults__"))
-    if code.co_kwonlyargcount and (defaults := watcher.stand_in(recorder.attribute(source, "__kwdefaults__"))):
+    if code.co_kwonlyargcount and (
+        defaults := watcher.stand_in(recorder.field(source, FunctionType, "__kwdefaults__"))
+    ):
         copy.__kwdefaults__ = dict(defaults.items())
     return copy
 

@@ -1,6 +1,8 @@
-#include "changes.h"
+#include "cpython.h"
 
 #include <dlfcn.h>
+
+#include <utility>
 
 std::uint64_t dict_changes = 1;
 
@@ -11,7 +13,6 @@ int count_change(int, PyObject*, PyObject*, PyObject*) {
   return 0;
 }
 
-// Looked up at run time, since these are outside the limited API that lets one build serve all versions.
 template <class Function>
 Function* from_python(const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
@@ -26,4 +27,18 @@ bool watch_dict(PyObject* dict) {
   const bool watched = watcher >= 0 && watch(watcher, dict) == 0;
   PyErr_Clear();
   return watched;
+}
+
+FunctionPart function_part(PyObject* descriptor) {
+  static constexpr std::pair<const char*, const char*> kGetters[] = {
+      {"function.__code__", "PyFunction_GetCode"},
+      {"function.__defaults__", "PyFunction_GetDefaults"},
+      {"function.__kwdefaults__", "PyFunction_GetKwDefaults"}};
+  const Owned name(PyObject_GetAttrString(descriptor, "__qualname__"));
+  PyErr_Clear();
+  for (const auto& [qualified, getter] : kGetters) {
+    if (name && !PyUnicode_CompareWithASCIIString(name.get(), qualified))
+      return from_python<PyObject*(PyObject*)>(getter);
+  }
+  return nullptr;
 }

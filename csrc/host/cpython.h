@@ -1,0 +1,20 @@
+// What makes guards faster, but is outside the limited API that lets one build serve all versions of Python.
+// It is looked up at run time, and a guard does without what is missing.
+#pragma once
+
+#include <cstdint>
+
+#include "owned.h"
+
+// Goes up before any watched dict changes, so that a guard need not search a class's at each call. It starts at 1.
+extern std::uint64_t dict_changes;
+
+// False if this Python cannot tell of changes: before 3.12, or with too many other watchers.
+bool watch_dict(PyObject* dict);
+
+// Borrows a part of a Python function. It gives null for None.
+using FunctionPart = PyObject* (*)(PyObject*);
+
+// The getter that does what this descriptor does, or null. A descriptor also runs any audit hooks, which took
+// 0.3 µs a read on a machine that had one.
+FunctionPart function_part(PyObject* descriptor);
