@@ -16,8 +16,9 @@ from regions import (
     assert_served,
     kernel_calls,
     noise_like,
+    results_and_gradients,
 )
-from support import assert_same, randn, region_calls, small_model, tokens, with_patched_copy
+from support import all_calls, assert_same, randn, region_calls, small_model, tokens, with_patched_copy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -59,8 +60,6 @@ def test_every_activation_on_every_value(name, dtype, device):
         assert_same_both_ways(patched, original, inputs)
         if device == "cpu" and name in LEFT_TO_TORCH_ON_THE_CPU and not kernel_calls(patched, "activation", "cpu")[0]:
             assert "left to torch" in report(patched).regions[""]
-        elif device == "cpu" and cls is Joint and name in ("sigmoid", "tanh"):
-            assert_ran(patched, device, backward=0)  # their result is saved, which leaves a kernel nothing to fuse
         else:
             assert_ran(patched, device)
 
@@ -406,3 +405,47 @@ def test_past_32_bits(form):
     gradients = torch.autograd.grad(result, inputs, result.detach())
     assert_same([*map(ends, gradients)], torch.autograd.grad(expected, small, expected.detach()))
     assert_served(patched, "activation", "cuda", forward=1, backward=1)
+
+
+def test_a_joint_projections_gradient_is_written_whole(device):
+    original, patched = with_patched_copy(Joint("relu2"))
+    both = randn(2, 9, 2 * WIDTH, dtype=BF16, device=device).requires_grad_()
+    output = patched(both)
+    assert [type(node).__name__ for node, _ in output.grad_fn.next_functions] == ["AccumulateGrad"]  # and no split
+    assert_same_both_ways(patched, original, [both])
+    assert_ran(patched, device, forward=2)
+
+
+@pytest.mark.parametrize("used_again", [False, True])
+def test_an_input_that_is_read_several_times_gets_one_gradient_if_it_is_private(used_again, device):
+    original, patched = with_patched_copy(ACT2FN["gelu_new"])
+    counts = []
+
+    def call(model, x):
+        doubled = x * 2
+        output = model(doubled)
+        output.grad_fn.register_hook(lambda sent, _: counts.append(sum(each is not None for each in sent)))
+        again = doubled.sin() if used_again else 0
+        del doubled
+        return output + again
+
+    inputs = [randn(2, 9, WIDTH, dtype=BF16, device=device)]
+    assert_same(*(results_and_gradients(each, inputs, call=call) for each in (patched, original)))
+    assert counts[0] == (3 if used_again else 1) and all_calls(patched, "activation")[device] == 1
+
+
+def test_an_activations_saved_alias_notices_an_edit_and_has_second_derivatives(device):
+    original, patched = with_patched_copy(ACT2FN["gelu_new"])
+    x = randn(2, 9, WIDTH, device=device).requires_grad_()
+
+    def second(model):
+        (first,) = torch.autograd.grad(model(x * 2).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    torch.testing.assert_close(second(patched), second(original), rtol=1e-4, atol=1e-4)
+    for model in (patched, original):
+        output = model(doubled := x * 2)
+        doubled.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            output.sum().backward()
+    assert all_calls(patched, "activation")[device] == 2

@@ -2,14 +2,22 @@
 
 #include <dlfcn.h>
 
+#include <cstring>
 #include <utility>
-
-std::uint64_t dict_changes = 1;
 
 namespace {
 
+std::uint64_t watched_changes = 0;
+
+// How a dict starts in Python 3.10 and 3.11, whose layouts are final.
+struct VersionedDict {
+  PyObject head;
+  Py_ssize_t used;
+  std::uint64_t version;
+};
+
 int count_change(int, PyObject*, PyObject*, PyObject*) {
-  ++dict_changes;
+  ++watched_changes;
   return 0;
 }
 
@@ -20,13 +28,17 @@ Function* from_python(const char* name) {
 
 }  // namespace
 
-bool watch_dict(PyObject* dict) {
+const std::uint64_t* changes_of(PyObject* dict) {
+  static const bool has_version =
+      !std::strncmp(Py_GetVersion(), "3.10.", 5) || !std::strncmp(Py_GetVersion(), "3.11.", 5);
+  if (has_version) return &reinterpret_cast<VersionedDict*>(dict)->version;
+
   static const auto add_watcher = from_python<int(decltype(count_change)*)>("PyDict_AddWatcher");
   static const auto watch = from_python<int(int, PyObject*)>("PyDict_Watch");
   static const int watcher = add_watcher && watch ? add_watcher(count_change) : -1;
   const bool watched = watcher >= 0 && watch(watcher, dict) == 0;
   PyErr_Clear();
-  return watched;
+  return watched ? &watched_changes : nullptr;
 }
 
 FunctionPart function_part(PyObject* descriptor) {

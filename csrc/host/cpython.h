@@ -6,11 +6,9 @@
 
 #include "owned.h"
 
-// Goes up before any watched dict changes, so that a guard need not search a class's at each call. It starts at 1.
-extern std::uint64_t dict_changes;
-
-// False if this Python cannot tell of changes: before 3.12, or with too many other watchers.
-bool watch_dict(PyObject* dict);
+// A number that goes up whenever this dict changes, so that a guard need not search a class's at each call.
+// It lasts as long as the dict does. Null if this Python cannot tell.
+const std::uint64_t* changes_of(PyObject* dict);
 
 // Borrows a part of a Python function. It gives null for None.
 using FunctionPart = PyObject* (*)(PyObject*);

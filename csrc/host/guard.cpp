@@ -42,9 +42,9 @@ struct Entry {
 
 // It borrows its objects from a tuple that is kept beside it, where the cycle collector can see them.
 struct Guard {
-  std::vector<Entry> entries;  // half of all steps are of this kind, and need nothing from the others
-  bool entries_are_watched = true;
-  mutable std::uint64_t entries_held_at = 0;  // `dict_changes` when they last held
+  std::vector<Entry> entries;                 // half of all steps are of this kind, and need nothing from the others
+  std::vector<const std::uint64_t*> changes;  // of the entries' dicts, each once
+  mutable std::uint64_t entries_held_at = 0;  // what `changes_so_far` gave when they last held
   std::vector<Step> steps;
   std::vector<PyObject*> known;  // for each slot its constant or expected value, or else null
   std::vector<int> operand_slots;
@@ -143,14 +143,24 @@ bool run(const Step& step, Slots& slots, PyObject* missing) {
   return true;
 }
 
+// 0 if that is not known.
+std::uint64_t changes_so_far(const Guard& guard) {
+  std::uint64_t total = 1;
+  for (const std::uint64_t* count : guard.changes) {
+    if (!count) return 0;
+    total += *count;
+  }
+  return total;
+}
+
 bool entries_hold(const Guard& guard) {
-  const std::uint64_t now = dict_changes;
-  if (guard.entries_held_at == now) return true;
+  const std::uint64_t now = changes_so_far(guard);
+  if (now && now == guard.entries_held_at) return true;
   for (const auto& [dict, key, expected] : guard.entries) {
     PyObject* found = PyDict_GetItemWithError(dict, key);
     if ((found ? found : guard.missing) != expected) return false;
   }
-  if (guard.entries_are_watched) guard.entries_held_at = now;
+  guard.entries_held_at = now;
   return true;
 }
 
@@ -199,7 +209,8 @@ void append(Guard& guard, Step step) {
     PyObject* container = guard.known[last->slot];
     if (last->action == kItem && container && PyDict_CheckExact(container) && PyUnicode_CheckExact(last->key)) {
       guard.entries.push_back({container, last->key, last->expected});
-      guard.entries_are_watched = guard.entries_are_watched && watch_dict(container);
+      const std::uint64_t* count = changes_of(container);
+      if (!std::count(guard.changes.begin(), guard.changes.end(), count)) guard.changes.push_back(count);
       guard.steps.pop_back();
     }
     return;

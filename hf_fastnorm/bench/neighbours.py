@@ -30,7 +30,8 @@ class _MLP(nn.Module):
 
 class PlainMLP(_MLP):
     def forward(self, up: Tensor) -> Tensor:
-        return self.down_proj(self.act_fn(self.up_proj(up)))
+        # A view stands for the projection's result, which nothing else holds.
+        return self.down_proj(self.act_fn(self.up_proj(up).view_as(up)))
 
 
 class GatedMLP(_MLP):

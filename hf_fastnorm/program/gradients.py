@@ -10,7 +10,7 @@ import torch
 
 from ..errors import Declined
 from .graph import Value, calls_between
-from .operations import FUNCTIONS
+from .operations import FUNCTIONS, aten
 from .probes import Layout, is_dense, seeded
 from .schedule import Work
 from .spellings import STATISTIC_CALLS
@@ -103,10 +103,15 @@ class Node:
 
     def _safe_to_save(self, value: Value) -> Value:
         """Where stock saves only what it has made of a tensor, the caller may change that tensor afterwards."""
-        if self._stock_saves(value) or (value not in self._boundary and value is not self.result):
+        if value not in self._boundary and value is not self.result:
+            return value
+        # An activation that reads its input several times saves an alias, so that the input itself can be freed, and
+        # be found private. A norm's input lives on anyway.
+        is_elementwise = not any(call.name in STATISTIC_CALLS for call in self.calls)
+        if self._stock_saves(value) and not (is_elementwise and self.edges.count(value) > 1):
             return value
         with torch.enable_grad(), self._traced.tracer as tracer:
-            return tracer.value(value.probe.clone())
+            return tracer.value(aten.alias(value.probe) if self._stock_saves(value) else value.probe.clone())
 
     def backward(self, layouts: Sequence[Layout | None], private: Collection[Value], create_graph: bool) -> Backward:
         """For gradients of the outputs that are laid out so, or absent. Call it under `isolated`.

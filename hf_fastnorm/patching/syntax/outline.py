@@ -96,6 +96,19 @@ class Outliner:
                     return [*receiver, *node.args, *(each.value for each in node.keywords)]
         return None
 
+    def assigned_parts(self, statement: ast.stmt) -> list[ast.expr] | None:
+        """As `parts`, for the value of an assignment. With arithmetic, `gate, up = both.chunk(2, -1)` is light too."""
+        match statement:
+            case ast.Assign(targets=[ast.Name()], value=value):
+                return self.parts(value)
+            case ast.Assign(
+                targets=[ast.Tuple(elts=[ast.Name(), ast.Name()])],
+                value=ast.Call(func=ast.Attribute(value=whole, attr="chunk")) as call,
+            ) if self._grammar.arithmetic and not self.is_fixed(whole):
+                given = [ast.unparse(each) for each in (*call.args, *call.keywords)]
+                return [whole] if given in (["2", "-1"], ["2", "dim=-1"]) else None
+        return None
+
     def is_callee(self, node: ast.expr) -> bool:
         return self.is_fixed(node) and self._grammar.is_callee(node)
 
@@ -153,16 +166,16 @@ class Outliner:
             if not wanted or not _only_binds_names(statement):
                 break
             stored = _bound(statement)
-            match statement:
-                case ast.Assign(targets=[ast.Name(id=name)], value=value) if (
-                    name in wanted - elsewhere - {*self._scope.captured}
-                    and self.parts(value) is not None
-                    and (name in rebound or isinstance(last, ast.Return) or _is_dead(name, following))
-                ):
-                    lifted.add(index)
-                    now_wanted, now_elsewhere = self._reads([value])
-                case _:
-                    now_wanted, now_elsewhere = set(), set(_names(statement, ast.Load))
+            operands = self.assigned_parts(statement) or []
+            if (
+                operands
+                and stored <= wanted - elsewhere - {*self._scope.captured}
+                and (isinstance(last, ast.Return) or all(_is_dead(name, following) for name in stored - rebound))
+            ):
+                lifted.add(index)
+                now_wanted, now_elsewhere = self._reads(operands)
+            else:
+                now_wanted, now_elsewhere = set(), set(_names(statement, ast.Load))
             wanted, elsewhere = (wanted - stored) | now_wanted, (elsewhere - stored) | now_elsewhere
             rebound |= stored
         return lifted
@@ -191,10 +204,12 @@ class _Lifting:
         self._consumed: set[str] = set()  # those that it reads as they are, and so sends gradients to
 
     def lift_assignment(self, statement: ast.Assign) -> None:
-        name = f"_fastnorm_value{len(self._body)}"
-        lifted = ast.Assign([ast.Name(name, ast.Store())], self._lift(statement.value))
-        self._body.append(ast.copy_location(lifted, statement))
-        self._inside[ast.unparse(statement.targets[0])] = name
+        value = self._operation(statement.value, self._outliner.assigned_parts(statement) or [])
+        target = copied(statement.targets[0])
+        for variable in (each for each in ast.walk(target) if isinstance(each, ast.Name)):
+            name = self._inside[variable.id] = f"_fastnorm_value{len(self._body)}_{variable.id}"
+            variable.id = name
+        self._body.append(ast.copy_location(ast.Assign([target], value), statement))
 
     def keep(self, statement: ast.stmt) -> None:
         self.note(statement)
