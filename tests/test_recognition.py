@@ -293,3 +293,16 @@ def test_instances_of_one_class_are_told_apart(no_grad):
     x = randn(3, WIDTH)
     assert_same(patched(x), stock(x))
     assert_on_kernels(patched, "cpu")
+
+
+def test_a_module_that_takes_a_dict_is_surveyed_without_a_warning(recwarn):
+    class PooledNorm(nn.Module):
+        def forward(self, features):
+            return torch.nn.functional.normalize(features["token_embeddings"], dim=-1)
+
+    torch.set_warn_always(True)
+    try:
+        model = patch_model(nn.Sequential(PooledNorm(), nn.LayerNorm(64)))
+    finally:
+        torch.set_warn_always(False)
+    assert not recwarn.list and [*report(model).patched] == ["1"]

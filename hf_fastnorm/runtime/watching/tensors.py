@@ -79,6 +79,8 @@ def operate(watcher: Watcher, operation: Any, args: tuple[Any, ...], kwargs: dic
     if name in ("size", "numel", "nelement", "__len__"):
         return _size(watcher, name, *args, **kwargs)
     if name in ("__getitem__", "__setitem__"):
+        if isinstance(args[1], str):  # torch would warn the user before it raises
+            watcher.refuse("it takes a dict, not a tensor")
         _read_sliced_sizes(watcher, *args[:2])
     if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
         watcher.stand_in(watcher.recorder.read(Read.ASK, None, torch.get_default_dtype))
