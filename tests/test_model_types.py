@@ -24,6 +24,8 @@ NORMS_LEFT_ALONE = {
 }
 NO_NORM_ON_KERNELS = {"ibert"}
 ROTARY_LEFT_ALONE = {"deepseek_v2", "llama4_text"}  # they multiply complex numbers
+if transformers.__version__.startswith("4."):
+    ROTARY_LEFT_ALONE |= {"modernbert", "phimoe"}  # one rotates outside `forward`, the other looks up its positions
 
 
 @pytest.fixture

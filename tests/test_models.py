@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from support import (
     SMOLLM,
     all_calls,
@@ -60,7 +61,8 @@ def test_bert(target, dtype):
     stock, patched = with_patched_copy(small_model("bert", dtype, device), backend=backend)
     assert_same_hidden_states(stock, patched, {"input_ids": tokens(device)})
     assert_on_kernels(patched, backend)
-    assert all_calls(patched)[f"{backend} with add"] == 5
+    # Transformers 4 adds the position embeddings in place, inside a branch.
+    assert all_calls(patched)[f"{backend} with add"] == (4 if transformers.__version__.startswith("4.") else 5)
     assert {"encoder.layer.0.attention.output", "encoder.layer.0.output"} <= set(report(patched).fused)
 
 
