@@ -93,3 +93,15 @@ def assert_served(model, kind, device, forward, backward=0):
     """So many calls ran on kernels, and no other kind of call was made."""
     expected = {device: forward, f"{device} backward": backward}
     assert all_calls(model, kind) == {label: count for label, count in expected.items() if count}
+
+
+def past_32_bits(device="cuda", length=(1 << 19) + 64):
+    """32 heads of 128. The last positions of the queries lie past 2^31 elements."""
+    q, k = (
+        torch.empty(1, length, count, 128, dtype=BF16, device=device).normal_().transpose(1, 2) for count in (32, 2)
+    )
+    return q, k, *tables(1, length, 128, device=device)
+
+
+def ends(tensor):
+    return torch.cat([tensor[..., :128, :], tensor[..., -128:, :]], -2)
