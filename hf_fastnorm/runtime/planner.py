@@ -26,6 +26,7 @@ from .torch_calls import TorchCall, torch_calls
 class Options(NamedTuple):
     numerics: str = "exact"
     backend: str = "auto"
+    strict: bool = False  # raise instead of running the original code
 
 
 class Placement(NamedTuple):

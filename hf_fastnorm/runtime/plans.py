@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -47,6 +47,19 @@ class Wording(NamedTuple):
 
     served: str = ""  # after the back end's name
     declined: str = FALLBACK  # before the reason
+
+
+def refusal(reason: object, wording: Wording, options: Options) -> Plan:
+    """Where only a fusion is given up, the parts have regions of their own, and those raise if they are strict."""
+    forbidden = options.strict and wording.declined == FALLBACK
+    return Plan(f"{wording.declined}{reason}", partial(_forbid, str(reason)) if forbidden else None)
+
+
+def _forbid(reason: str, operands: Operands) -> NoReturn:
+    raise RuntimeError(
+        f"hf_fastnorm: this call would run its original code, which strict=True forbids: {reason}. "
+        "To allow it, leave the region out with fuse= or exclude="
+    )
 
 
 class Traced:
@@ -92,7 +105,7 @@ class Plans:
         self._by_signature: dict[Hashable, Plan] = {}
 
     def refusal(self, reason: object) -> Plan:
-        return Plan(f"{self._wording.declined}{reason}")
+        return refusal(reason, self._wording, self._options)
 
     def known(self, operands: Operands) -> Plan | None:
         """The plan for such operands, if there is one or none is needed."""

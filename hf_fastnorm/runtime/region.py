@@ -18,7 +18,7 @@ from . import checkpoints
 from .guard import Guard
 from .operands import interception, signature, why_not_plain
 from .planner import Options
-from .plans import Plans, Traced, Traces, Wording, follow, traced_as_called
+from .plans import Plans, Traced, Traces, Wording, follow, refusal, traced_as_called
 from .shortcut import Operands, Plan, Shortcut, take_shortcut
 from .watching.watcher import Refused, watch
 
@@ -41,8 +41,8 @@ class Watch:
     def __call__(self, stand_in: Callable[[Tensor], Tensor]) -> Any:
         try:
             result, self.guard, _, self.reads_leading_sizes = watch(*self._call, stand_in)
-        except Refused as refusal:
-            self.guard = refusal.guard
+        except Refused as refused:
+            self.guard = refused.guard
             raise
         return result
 
@@ -111,7 +111,7 @@ class Region:
         return self.traces < FIRST_TRACES + self.calls.total() // CALLS_FOR_A_TRACE
 
     def _refusal(self, reason: object) -> Plan:
-        return Plan(f"{self._wording.declined}{reason}")
+        return refusal(reason, self._wording, self.options)
 
     def _choose(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], objection: str | None
