@@ -56,6 +56,7 @@ class Patch:
         self.displaced: dict[str, Any] = {}  # the module's attributes that gave way to the patch
         self.rewritten: Any = None  # a block's `forward`, with calls of its sites
         self.fuses_add = False
+        self.replayer: Any = None  # of a repeated layer (patching/layers.py)
         self.hub_functions: set[str] = set()  # whose Hub kernels give way too
         self.displaced_functions: dict[str, Callable[..., Any]] = {}  # those kernels
 
@@ -88,7 +89,7 @@ class Patch:
     def __copy__(self) -> Patch:
         """A patch with the same regions, for a replica of the module."""
         patch = object.__new__(Patch)
-        vars(patch).update(vars(self), displaced={}, displaced_functions={})
+        vars(patch).update(vars(self), displaced={}, displaced_functions={}, replayer=None)
         return patch
 
 
