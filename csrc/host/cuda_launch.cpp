@@ -1,7 +1,8 @@
 // Launches CUDA kernels. The driver's functions arrive as addresses, so the extension does not link CUDA.
-#include "launch.h"
-
 #include <cstring>
+
+#include "calls.h"
+#include "launch.h"
 
 namespace {
 
@@ -53,10 +54,11 @@ struct CudaKernel {
 
 struct CudaBinding : Binding {
   CudaKernel kernel;
-  Owned current_stream;  // a Python function
+  Owned stream_getter;  // a Python function
+  Thunk current_stream;
 
   bool run(void* filled) const override {
-    const Owned stream(PyObject_CallNoArgs(current_stream.get()));
+    const Owned stream(current_stream());
     if (!stream) return false;
     LaunchConfig config = kernel.config;
     config.stream = PyLong_AsVoidPtr(stream.get());
@@ -81,6 +83,7 @@ PyObject* bind_cuda(PyObject*, PyObject* parameters) {
   if (PyBytes_Size(kernel) != sizeof(CudaKernel)) return out_of_date();
   auto binding = std::make_unique<CudaBinding>();
   std::memcpy(&binding->kernel, PyBytes_AsString(kernel), sizeof(CudaKernel));
-  binding->current_stream.reset(Py_NewRef(current_stream));
+  binding->stream_getter.reset(Py_NewRef(current_stream));
+  binding->current_stream = Thunk(current_stream);
   return make_launch(std::move(binding), arguments, pointers);
 }

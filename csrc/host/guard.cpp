@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "calls.h"
 #include "cpython.h"
 
 namespace {
@@ -33,6 +34,8 @@ struct Step {
   int target = 0;                // the slot that a read fills
   PyObject* expected = nullptr;  // most reads must give one known object, so that check is folded into them
   FunctionPart part = nullptr;   // a faster way to a field
+  descrgetfunc get = nullptr;    // the usual way
+  int other = 0;                 // the slot that this one is compared with
 };
 
 // A dict that is known beforehand, and what it must hold under a key: MISSING, more often than not.
@@ -107,13 +110,10 @@ Owned attribute(PyObject* owner, PyObject* name, PyObject* missing) {
   return share(missing);
 }
 
-Owned field(PyObject* owner, PyObject* descriptor, FunctionPart part) {
-  if (part) {
-    PyObject* found = part(owner);
-    return share(found || PyErr_Occurred() ? found : Py_None);
-  }
-  const auto get = reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get));
-  return Owned(get ? get(descriptor, owner, nullptr) : nullptr);
+Owned field(PyObject* owner, const Step& step) {
+  if (!step.part) return Owned(step.get ? step.get(step.key, owner, nullptr) : nullptr);
+  PyObject* found = step.part(owner);
+  return share(found || PyErr_Occurred() ? found : Py_None);
 }
 
 // False, perhaps with an error set, if a read or a check fails.
@@ -126,16 +126,16 @@ bool run(const Step& step, Slots& slots, PyObject* missing) {
     case kAttribute:  read = attribute(value, key, missing); break;
     case kItem:       read = share(item(value, key, missing)); break;
     case kNamespace:  read.reset(PyObject_GenericGetDict(value, nullptr)); break;
-    case kField:      read = field(value, key, step.part); break;
+    case kField:      read = field(value, step); break;
     case kLength:     if (PyDict_Check(value)) read.reset(PyLong_FromSsize_t(PyDict_Size(value))); break;
     case kApply:      read.reset(PyObject_CallFunctionObjArgs(key, value, nullptr)); break;
-    case kAsk:        read.reset(PyObject_CallNoArgs(key)); break;
+    case kAsk:        read.reset(call(key, nullptr, 0)); break;
     case kIs:         return value == key;
     case kSame:       return same(value, key);
     case kTypeIs:     return Py_TYPE(value) == reinterpret_cast<PyTypeObject*>(key);
     case kIsInstance: return PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(key));
-    case kIsSlot:     return value == slots[PyLong_AsSsize_t(key)];
-    case kIsNotSlot:  return value != slots[PyLong_AsSsize_t(key)];
+    case kIsSlot:     return value == slots[step.other];
+    case kIsNotSlot:  return value != slots[step.other];
   }
   // clang-format on
   if (!read || step.expected) return read && read.get() == step.expected;
@@ -215,7 +215,10 @@ void append(Guard& guard, Step step) {
     }
     return;
   }
-  if (step.action == kField) step.part = function_part(step.key);
+  if (step.action == kField) {
+    step.part = function_part(step.key);
+    step.get = reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(step.key), Py_tp_descr_get));
+  }
   if (step.action < kIs) {
     step.target = guard.known.size();
     guard.known.push_back(step.action == kConstant ? step.key : nullptr);
@@ -230,7 +233,8 @@ bool parse(Guard& guard, PyObject* steps, PyObject* operand_slots) {
   for (Py_ssize_t index = 0; index < PyTuple_Size(steps); ++index) {
     Step step;
     if (!PyArg_ParseTuple(PyTuple_GetItem(steps, index), "iiO", &step.action, &step.slot, &step.key)) return false;
-    if (!is_filled(step.slot) || (step.action >= kIsSlot && !is_filled(PyLong_AsLong(step.key)))) return false;
+    if (step.action >= kIsSlot) step.other = PyLong_AsLong(step.key);
+    if (!is_filled(step.slot) || !is_filled(step.other)) return false;
     append(guard, step);
   }
   for (Py_ssize_t index = 0; index < PyTuple_Size(operand_slots); ++index) {

@@ -2,19 +2,20 @@
 
 #include <cstring>
 
+#include "calls.h"
+
 namespace {
 
 Binding* binding_in(PyObject* capsule) { return static_cast<Binding*>(PyCapsule_GetPointer(capsule, nullptr)); }
 
 PyObject* launch(PyObject* capsule, PyObject* const* tensors, Py_ssize_t count) {
-  static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
   const Binding& binding = *binding_in(capsule);
   alignas(16) char filled[Binding::kMostBytes];  // a copy, so that threads can share the binding
   std::memcpy(filled, binding.arguments.data(), binding.arguments.size());
 
   for (const Pointer& pointer : binding.pointers) {
     if (pointer.tensor >= count) return PyErr_Format(PyExc_TypeError, "too few tensors for this kernel: %zd", count);
-    const Owned answer(PyObject_CallMethodObjArgs(tensors[pointer.tensor], data_ptr, nullptr));
+    const Owned answer(data_ptr(tensors[pointer.tensor]));
     if (!answer) return nullptr;
     char* address = static_cast<char*>(PyLong_AsVoidPtr(answer.get()));
     if (!address && PyErr_Occurred()) return nullptr;

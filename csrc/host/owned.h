@@ -12,7 +12,15 @@ struct Release {
 // A reference to a Python object that is given up at the end of its scope.
 using Owned = std::unique_ptr<PyObject, Release>;
 
-inline PyMethodDef fast_method(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+inline PyObject* tuple_of(PyObject* const* items, Py_ssize_t count) {
+  PyObject* tuple = PyTuple_New(count);
+  for (Py_ssize_t index = 0; tuple && index < count; ++index) PyTuple_SetItem(tuple, index, Py_NewRef(items[index]));
+  return tuple;
+}
+
+using FastFunction = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
+
+inline PyMethodDef fast_method(const char* name, FastFunction function) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL, nullptr};
 }
 

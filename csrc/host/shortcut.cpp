@@ -1,5 +1,9 @@
 #include "shortcut.h"
 
+#include <vector>
+
+#include "calls.h"
+
 namespace {
 
 // `Shortcut` and `Plan` in runtime/shortcut.py.
@@ -8,16 +12,26 @@ enum PlanField { kLabel, kRun, kAttach, kModes, kMatches, kPlanFields };
 
 bool is_tuple_of(PyObject* object, Py_ssize_t size) { return PyTuple_Check(object) && PyTuple_Size(object) == size; }
 
-// If not, an error may be set.
-bool serves(PyObject* plan, PyObject* mode_probes, PyObject* operands) {
-  const Owned alike(PyObject_Call(PyTuple_GetItem(plan, kMatches), operands, nullptr));
-  if (alike.get() != Py_True) return false;
-  PyObject* modes = PyTuple_GetItem(plan, kModes);
-  for (Py_ssize_t index = 0, count = PyTuple_Size(mode_probes); index < count; ++index) {
-    const Owned mode(PyObject_CallNoArgs(PyTuple_GetItem(mode_probes, index)));
-    if (!mode || PyObject_RichCompareBool(mode.get(), PyTuple_GetItem(modes, index), Py_EQ) != 1) return false;
+constexpr Py_ssize_t kModeCount = 4;
+using Modes = Owned[kModeCount];
+
+// If not, an error is set.
+bool read_modes(PyObject* probes, Modes& modes) {
+  for (Py_ssize_t index = 0; index < kModeCount; ++index) {
+    modes[index].reset(call(PyTuple_GetItem(probes, index), nullptr, 0));
+    if (!modes[index]) return false;
   }
   return true;
+}
+
+// If not, an error may be set.
+bool serves(PyObject* plan, const Modes& modes, PyObject* operands) {
+  PyObject* planned = PyTuple_GetItem(plan, kModes);
+  for (Py_ssize_t index = 0; index < kModeCount; ++index) {
+    PyObject *now = modes[index].get(), *then = PyTuple_GetItem(planned, index);
+    if (now != then && (!then || PyObject_RichCompareBool(now, then, Py_EQ) != 1)) return false;
+  }
+  return Owned(PyObject_Call(PyTuple_GetItem(plan, kMatches), operands, nullptr)).get() == Py_True;
 }
 
 bool count_call(PyObject* calls, PyObject* label) {
@@ -28,7 +42,7 @@ bool count_call(PyObject* calls, PyObject* label) {
 
 PyObject* follow(PyObject* plan, PyObject* operands, PyObject* calls) {
   PyObject *run = PyTuple_GetItem(plan, kRun), *attach = PyTuple_GetItem(plan, kAttach);
-  Owned result(run == Py_None ? Py_NewRef(Py_None) : PyObject_CallFunctionObjArgs(run, operands, nullptr));
+  Owned result(run == Py_None ? Py_NewRef(Py_None) : call(run, &operands, 1));
   if (!result) return nullptr;
   if (run != Py_None && result.get() == Py_None) Py_RETURN_NOTIMPLEMENTED;  // a tensor is not aligned
   if (!count_call(calls, PyTuple_GetItem(plan, kLabel))) return nullptr;
@@ -48,6 +62,39 @@ PyObject* call_check(PyObject* check, PyObject* tensors) {
 
 PyMethodDef check_method = {"check", call_check, METH_VARARGS, nullptr};
 
+// What `bind_run` was given. It borrows from a tuple that is kept beside it, where the cycle collector can see that.
+struct Run {
+  std::vector<Thunk> allocators;
+  PyObject* launch;
+  bool alone;
+};
+
+Run* run_in(PyObject* capsule) { return static_cast<Run*>(PyCapsule_GetPointer(capsule, nullptr)); }
+
+PyObject* allocate_and_launch(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  if (count != 1 || !PyTuple_Check(arguments[0])) return PyErr_Format(PyExc_TypeError, "expected a tuple of tensors");
+  const Run& run = *run_in(PyTuple_GetItem(self, 0));
+  const Py_ssize_t given = PyTuple_Size(arguments[0]), all = given + run.allocators.size();
+  constexpr Py_ssize_t kFew = 32;  // up to this many tensors need no allocation
+  PyObject* few[kFew];
+  std::vector<PyObject*> many(all > kFew ? all : 0);
+  PyObject** tensors = all > kFew ? many.data() : few;
+
+  Py_ssize_t filled = 0;
+  for (; filled < given; ++filled) tensors[filled] = PyTuple_GetItem(arguments[0], filled);
+  while (filled < all && (tensors[filled] = run.allocators[filled - given]())) ++filled;
+  Owned result(filled == all ? call(run.launch, tensors, all) : nullptr);
+  if (result.get() == Py_True) {
+    result.reset(run.alone ? Py_NewRef(tensors[given]) : tuple_of(tensors + given, all - given));
+  } else if (result) {
+    result.reset(Py_NewRef(Py_None));
+  }
+  while (filled > given) Py_DECREF(tensors[--filled]);
+  return result.release();
+}
+
+PyMethodDef run_method = fast_method("run", catching<allocate_and_launch>);
+
 }  // namespace
 
 PyObject* take_shortcut(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
@@ -55,41 +102,40 @@ PyObject* take_shortcut(PyObject*, PyObject* const* arguments, Py_ssize_t count)
   PyObject *shortcut = arguments[0], *calls = arguments[1];
   if (shortcut == Py_None) Py_RETURN_NOTIMPLEMENTED;
   if (!is_tuple_of(shortcut, kShortcutFields)) return out_of_date();
-  const Owned operands(PyObject_CallFunctionObjArgs(PyTuple_GetItem(shortcut, kGuard), arguments[2], arguments[3],
-                                                    arguments[4], nullptr));
+  const Owned operands(call(PyTuple_GetItem(shortcut, kGuard), arguments + 2, 3));
   if (!operands) return nullptr;
   if (operands.get() == Py_None) Py_RETURN_NOTIMPLEMENTED;
 
-  PyObject* recent = PyTuple_GetItem(shortcut, kRecent);
-  for (Py_ssize_t index = 0; index < PyList_Size(recent) && !PyErr_Occurred(); ++index) {
+  PyObject *probes = PyTuple_GetItem(shortcut, kModeProbes), *recent = PyTuple_GetItem(shortcut, kRecent);
+  if (!is_tuple_of(probes, kModeCount)) return out_of_date();
+  Modes modes;
+  const bool knows_modes = read_modes(probes, modes);
+  for (Py_ssize_t index = 0; knows_modes && index < PyList_Size(recent); ++index) {
     const Owned plan(Py_NewRef(PyList_GetItem(recent, index)));  // another thread may drop it from the list
     if (!is_tuple_of(plan.get(), kPlanFields)) return out_of_date();
-    if (serves(plan.get(), PyTuple_GetItem(shortcut, kModeProbes), operands.get())) {
-      return follow(plan.get(), operands.get(), calls);
-    }
+    if (serves(plan.get(), modes, operands.get())) return follow(plan.get(), operands.get(), calls);
+    if (PyErr_Occurred()) break;
   }
   if (!Owned(none_unless_interrupted())) return nullptr;
   Py_RETURN_NOTIMPLEMENTED;
 }
 
-PyObject* allocate_and_launch(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 4 || !PyTuple_Check(arguments[0]) || !PyTuple_Check(arguments[3])) return out_of_date();
-  PyObject *allocators = arguments[0], *launch = arguments[1], *operands = arguments[3];
-  const Py_ssize_t given = PyTuple_Size(operands), all = given + PyTuple_Size(allocators);
-
-  const Owned tensors(PyTuple_New(all));
-  if (!tensors) return nullptr;
-  for (Py_ssize_t index = 0; index < all; ++index) {
-    PyObject* tensor = index < given ? Py_NewRef(PyTuple_GetItem(operands, index))
-                                     : PyObject_CallNoArgs(PyTuple_GetItem(allocators, index - given));
-    if (!tensor) return nullptr;
-    PyTuple_SetItem(tensors.get(), index, tensor);
+PyObject* bind_run(PyObject*, PyObject* parameters) {
+  auto run = std::make_unique<Run>();
+  PyObject* allocators;
+  int alone;
+  if (!PyArg_ParseTuple(parameters, "O!Op", &PyTuple_Type, &allocators, &run->launch, &alone)) return nullptr;
+  for (Py_ssize_t index = 0; index < PyTuple_Size(allocators); ++index) {
+    run->allocators.emplace_back(PyTuple_GetItem(allocators, index));
   }
-  const Owned ran(PyObject_Call(launch, tensors.get(), nullptr));
-  if (!ran) return nullptr;
-  if (ran.get() != Py_True) Py_RETURN_NONE;
-  return arguments[2] == Py_True ? Py_NewRef(PyTuple_GetItem(tensors.get(), given))
-                                 : PyTuple_GetSlice(tensors.get(), given, all);
+  run->alone = alone;
+  if (alone && run->allocators.empty()) return PyErr_Format(PyExc_ValueError, "there is no result to give alone");
+
+  const Owned capsule(PyCapsule_New(run.get(), nullptr, [](PyObject* self) { delete run_in(self); }));
+  if (!capsule) return nullptr;
+  run.release();
+  const Owned pair(PyTuple_Pack(2, capsule.get(), parameters));
+  return pair ? PyCFunction_NewEx(&run_method, pair.get(), nullptr) : nullptr;
 }
 
 PyObject* without_exceptions(PyObject*, PyObject* check) {

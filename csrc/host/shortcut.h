@@ -5,7 +5,7 @@
 
 // As their namesakes in runtime/shortcut.py.
 PyObject* take_shortcut(PyObject*, PyObject* const* arguments, Py_ssize_t count);
-PyObject* allocate_and_launch(PyObject*, PyObject* const* arguments, Py_ssize_t count);
+PyObject* bind_run(PyObject*, PyObject* parameters);
 
 // without_exceptions(check) -> check, giving False where it would throw a C++ exception.
 PyObject* without_exceptions(PyObject*, PyObject* check);

@@ -6,6 +6,7 @@ places, as after a concatenation, they are split into pieces, and each piece get
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -69,7 +70,7 @@ def is_column_sum(value: Value) -> bool:
 
 
 def _dot(a: Sequence[int], b: Sequence[int]) -> int:
-    return sum(x * y for x, y in zip(a, b, strict=True))
+    return sum(map(operator.mul, a, b))
 
 
 class _Split(Exception):

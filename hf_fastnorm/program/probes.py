@@ -59,6 +59,8 @@ class Scale:
     def shrink(self, tensor: Tensor) -> Layout:
         """The dimensions lie in memory in the same order, with gaps and broadcasts in the same places."""
         sizes, strides = tensor.shape, tensor.stride()
+        if strides == (1,):  # a weight
+            return Layout(tuple(sizes), strides)
         shape = (*map(self._stand_in, sizes[:-1]), *sizes[-1:])
         shrunk, overlaps, loose = {0: 0}, False, False
         reach = small_reach = 1  # the stride of the next dimension if there is no gap

@@ -7,6 +7,8 @@ have no steps: they show in which columns are loaded and stored. Rotating the ha
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -58,13 +60,14 @@ class Slot(NamedTuple):
     shared: bool = False  # all rows have the same one, as with a weight, or the result of "column_sum"
 
 
-class Program(NamedTuple):
+@dataclass(frozen=True)
+class Program:
     inputs: tuple[Slot, ...]
     results: tuple[Slot, ...]  # their slots are numbered after the inputs'. The stores cover each of them once.
     steps: tuple[Step, ...]
     stores: tuple[Store, ...]
 
-    @property
+    @cached_property
     def statistics(self) -> tuple[int, ...]:
         """The steps that reduce a row. Each has a slot of its own after the results, which only the self-check fills.
 
@@ -72,13 +75,20 @@ class Program(NamedTuple):
         """
         return tuple(index for index, step in enumerate(self.steps) if step.operation in STATISTICS)
 
-    @property
+    @cached_property
     def slots(self) -> tuple[Slot, ...]:
         return (*self.inputs, *self.results, *(Slot(torch.float32, 1) for _ in self.statistics))
 
-    @property
+    @cached_property
     def constant_count(self) -> int:
         return sum(step.operation == "constant" for step in self.steps)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.inputs, self.results, self.steps, self.stores))
+
+    def __hash__(self) -> int:
+        return self._hash  # kernels are looked up by their program for each new shape
 
     def __str__(self) -> str:
         def place(columns: Columns) -> str:

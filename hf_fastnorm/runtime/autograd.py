@@ -72,11 +72,12 @@ class Attacher:
         self._nodes = [_PlannedNode(each, known, scale, options) for each in nodes]
         self._result_count = result_count
 
+    @never_compiled
     def __call__(self, operands: Operands, written: Operands, calls: Counter[str]) -> Any:
         tensors, ends = [*operands, *written], list[int]()
         for node in self._nodes:
             lives = [_Life(tensors[index], operands, ends) for index in node.may_be_private]
-            outputs = _Function.apply((node, tensors, lives, calls), *[tensors[index] for index in node.edges])
+            outputs = _apply((node, tensors, lives, calls), *[tensors[index] for index in node.edges])
             tensors[node.outputs[0]] = outputs[0]
         ends.append(_nodes_made())
         first = len(operands)
@@ -121,6 +122,10 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         private = tuple([life.was_private for life in ctx.lives])
         return None, *ctx.node.backward(ctx.saved_tensors, grads, private, ctx.calls)
+
+
+# Without what `_Function.apply` does first for torch.func, under which no kernel runs.
+_apply = super(torch.autograd.Function, _Function).apply
 
 
 class _PlannedNode:

@@ -50,7 +50,7 @@ def interception(tensors: Sequence[Any]) -> str | None:
         return "running under torch.func or forward-mode autograd"
     if torch.is_grad_enabled() and torch.is_inference_mode_enabled():
         return "gradients are switched on inside inference mode"
-    if torch.jit.is_tracing() or _len_torch_dispatch_stack() or not _function_modes_are_harmless():
+    if torch._C._is_tracing() or _len_torch_dispatch_stack() or not _function_modes_are_harmless():
         return "a tracer or a torch mode is watching the operations"
     return next(filter(None, map(why_not_plain, tensors)), None)
 
@@ -67,6 +67,8 @@ def why_not_plain(tensor: Tensor) -> str | None:
 
 def _function_modes_are_harmless() -> bool:
     """`torch.set_default_device` is a mode too."""
+    if not _len_torch_function_stack():
+        return True
     return all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
@@ -85,6 +87,13 @@ def signature(tensor: Tensor) -> Hashable:
         tensor.requires_grad,
         is_aligned(tensor),
     )
+
+
+def rough_signature(tensors: Sequence[Any]) -> Hashable:
+    """A quick guess at which plan to try. None if even asking for it could be seen."""
+    if type(tensors[0]) not in _PLAIN_TYPES or _len_torch_function_stack():
+        return None
+    return torch.is_grad_enabled(), torch.numel(tensors[0])  # the method would show in a TorchScript trace
 
 
 def kind_of_call(tensors: Sequence[Tensor]) -> Hashable:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,9 +19,11 @@ from ..program.graph import Value
 from ..program.probes import Parked, Scale
 from ..program.schedule import Schedule, Work, by_torch, schedule
 from .operands import is_aligned
-from .shortcut import Operands, allocate_and_launch
+from .shortcut import Operands, bind_run
 from .tasks import Placed, task_of
 from .torch_calls import TorchCall, torch_calls
+
+_AS_IT_IS = nullcontext()
 
 
 class Options(NamedTuple):
@@ -116,8 +119,10 @@ class Planner:
             for value in new
         )
         if not scheduled.before and not scheduled.after and (in_place or tuple(new) == work.results):
-            return Runner(backend.NAME, partial(allocate_and_launch, allocators, launch, alone))
-        kernels = _Kernels({value: placed[value].strides for value in prepared}, new, allocators, launch)
+            return Runner(backend.NAME, bind_run(allocators, launch, alone))
+        strides = {value: placed[value].strides for value in prepared}
+        widened = [value for value in new if scheduled.stored[value] != value.probe.dtype]
+        kernels = _Kernels(strides, new, widened, bind_run(allocators, launch, False))
         return Runner(backend.NAME, self._in_steps(scheduled, placement, prepared, kernels))
 
     def _in_steps(
@@ -134,8 +139,8 @@ class Planner:
 class _Kernels(NamedTuple):
     prepared: dict[Value, tuple[int, ...]]  # what torch makes for them, with the strides that they count on
     new: list[Value]
-    allocators: tuple[Callable[[], Tensor], ...]
-    launch: Launch
+    widened: list[Value]  # sums over the rows, which are kept in float32 until they are whole
+    run: Callable[[Operands], Operands | None]
 
 
 def _run_in_steps(
@@ -149,20 +154,20 @@ def _run_in_steps(
 ) -> Any:
     tensors = dict(zip(work.given, operands, strict=False))
     # The trace holds autocast's casts already. Gradients are tracked only for a second derivative.
-    with torch._C._DisableAutocast(), torch.set_grad_enabled(torch.is_grad_enabled() and not work.has_original):
+    with torch._C._DisableAutocast(), torch.no_grad() if work.has_original and torch.is_grad_enabled() else _AS_IT_IS:
         for call in before:
             call(tensors)
         if kernels is not None:
-            prepared = tuple(_with_strides(tensors[value], strides) for value, strides in kernels.prepared.items())
-            made = allocate_and_launch(kernels.allocators, kernels.launch, False, operands + prepared)
-            if made is None:
+            prepared = [_with_strides(tensors[value], strides) for value, strides in kernels.prepared.items()]
+            if (made := kernels.run((*operands, *prepared))) is None:
                 return None
-            # A sum over the rows is kept in float32 until it is whole.
-            tensors.update((value, each.to(value.probe.dtype)) for value, each in zip(kernels.new, made, strict=True))
+            tensors.update(zip(kernels.new, made, strict=True))
+            for value in kernels.widened:
+                tensors[value] = tensors[value].to(value.probe.dtype)
             del prepared, made
         for call in after:
             call(tensors)
-    return tensors[results[0]] if alone else tuple(tensors[value] for value in results)
+    return tensors[results[0]] if alone else tuple([tensors[value] for value in results])
 
 
 def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

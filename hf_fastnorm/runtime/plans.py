@@ -29,6 +29,7 @@ from .operands import (
     matcher,
     modes,
     needs_gradients,
+    rough_signature,
     signature,
 )
 from .planner import Options, Placement, Planner
@@ -103,17 +104,17 @@ class Plans:
         self._traces: Traces = {} if traces is None else traces
         self._refusals: Counter[Hashable] = Counter()
         self._by_signature: dict[Hashable, Plan] = {}
+        self._likeliest: dict[Hashable, Plan] = {}  # by rough signature: the last plan that served
 
     def refusal(self, reason: object) -> Plan:
         return refusal(reason, self._wording, self._options)
 
     def known(self, operands: Operands) -> Plan | None:
         """The plan for such operands, if there is one or none is needed."""
-        now = modes()
-        for plan in tuple(self.shortcut.recent):
-            # The shortcut has already tried those that need no gradients.
-            if plan.attach and plan.modes == now and plan.matches(*operands) and all(map(is_aligned, operands)):
-                return plan
+        plan = self._likeliest.get(rough := rough_signature(operands))
+        if plan and plan.modes == modes() and plan.matches(*operands) and all(map(is_aligned, operands)):
+            self._prefer(plan, rough)
+            return plan
         if reason := interception(operands):
             return self.refusal(reason)
         if (found := self._by_signature.get(key := self._key(operands))) is not None:
@@ -121,7 +122,7 @@ class Plans:
             could_match = saving_hooks() is None and len({*map(id, operands)}) == len(operands)
             if found.modes and could_match and not found.matches(*operands):
                 found = self._by_signature[key] = _with_matcher(found, operands)
-            self._prefer(found)
+            self._prefer(found, rough)
         return found
 
     def make(self, operands: Operands, run: Run, target_count: int = 0) -> Plan | None:
@@ -137,9 +138,10 @@ class Plans:
             plan = self.refusal(reason)
         # A shortcut does not look at addresses, and a launch only notices if they are worse than planned for.
         if all(map(is_aligned, operands)):
-            self._prefer(plan := _with_matcher(plan, operands))
+            self._prefer(plan := _with_matcher(plan, operands), rough_signature(operands))
         if len(self._by_signature) >= MOST_PLANS:
             self._by_signature.clear()
+            self._likeliest.clear()
         self._by_signature[self._key(operands)] = plan
         return plan
 
@@ -176,10 +178,11 @@ class Plans:
         attach = Attacher(traced.nodes, (*work.given, *work.results), count, scale, self._options) if attaches else None
         return Plan(f"{runner.backend}{' summing' * runner.sums_columns}{self._wording.served}", runner.run, attach)
 
-    def _prefer(self, plan: Plan) -> None:
+    def _prefer(self, plan: Plan, rough: Hashable) -> None:
         if plan.modes:
             recent = self.shortcut.recent
-            recent[:] = [plan, *(each for each in recent if each is not plan)][:MOST_RECENT]
+            recent[:] = [plan, *[each for each in recent if each is not plan]][:MOST_RECENT]
+            self._likeliest[rough] = plan
 
     @staticmethod
     def _key(operands: Operands) -> Hashable:

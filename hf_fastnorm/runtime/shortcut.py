@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -48,13 +48,15 @@ def _take_shortcut(
     return NotImplemented
 
 
-def _allocate_and_launch(
-    allocators: Sequence[Callable[[], Tensor]], launch: Launch, alone: bool, given: Operands
-) -> Any:
-    """Gives the new tensors, or the first of them `alone`."""
-    results = tuple(allocate() for allocate in allocators)
-    return (results[0] if alone else results) if launch(*given, *results) else None
+def _bind_run(allocators: tuple[Callable[[], Tensor], ...], launch: Launch, alone: bool) -> Callable[[Operands], Any]:
+    """A plan's `run`, which gives the new tensors, or the first of them `alone`."""
+
+    def run(given: Operands) -> Any:
+        results = tuple(allocate() for allocate in allocators)
+        return (results[0] if alone else results) if launch(*given, *results) else None
+
+    return run
 
 
 take_shortcut = native.extension.take_shortcut if native.extension else _take_shortcut
-allocate_and_launch = native.extension.allocate_and_launch if native.extension else _allocate_and_launch
+bind_run = native.extension.bind_run if native.extension else _bind_run

@@ -15,6 +15,9 @@ from ..program.trace import SIZE_ARGUMENTS
 
 Tensors = dict[Value, Tensor]
 
+# A weight's gradient ends in this. The method takes half the operator's time on a small tensor.
+_METHODS = {aten.sum.dim_IntList: Tensor.sum}
+
 
 class TorchCall(NamedTuple):
     operator: Callable[..., Any]
@@ -46,10 +49,10 @@ def torch_calls(calls: list[Call], kept: set[Value], scale: Scale) -> list[Torch
 
 def _operator(call: Call) -> Callable[..., Any]:
     if call.name in ("view", "_unsafe_view") and "size" in call.arguments:
-        return aten.reshape.default  # a saved tensor may come back from a hook with other strides
+        return Tensor.reshape  # a saved tensor may come back from a hook with other strides
     if call.operator._schema.is_mutable:
         return lambda target, *others, **keywords: call.operator(target.clone(), *others, **keywords)
-    return call.operator
+    return _METHODS.get(call.operator, call.operator)
 
 
 def _real_argument(name: str, argument: Any, scale: Scale) -> Any:
