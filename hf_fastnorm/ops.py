@@ -1,4 +1,4 @@
-"""The fused norms as functions over the last dimension. They leave their inputs alone; see docs/api.md.
+"""The fused norms and losses as functions. They leave their inputs alone; see docs/api.md.
 
 `numerics` and `backend` are as in `patch_model`.
 """
@@ -6,14 +6,27 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .direct import Request, checks, compute
+from . import loss
+from .direct import Request, calls, checks, compute
 from .recipes import RMS_RECIPES
+from .runtime.planner import Options
 
-__all__ = ["add_layer_norm", "add_rms_norm", "add_rms_norm_quant", "layer_norm", "rms_norm", "rms_norm_quant"]
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "add_rms_norm_quant",
+    "cross_entropy",
+    "layer_norm",
+    "rms_norm",
+    "rms_norm_quant",
+    "token_log_probs",
+]
 
 _CODE_NAMES = {torch.int8: "int8", torch.float8_e4m3fn: "float8"}
+_TALLY = loss.Tally(Options(), calls)
 
 
 def rms_norm(
@@ -107,6 +120,24 @@ def add_rms_norm_quant(
     checks.require_tensors({"residual": residual})
     codes, scale, total = _quantised(("sum",), x, residual, weight, eps, dtype, scale)
     return codes, scale, total
+
+
+def cross_entropy(logits: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
+    """`F.cross_entropy(logits.float(), target, ...)`, without the float32 copies. Pass logits as (tokens, classes)."""
+    checks.require_tensors({"logits": logits, "target": target})
+    if not torch.compiler.is_compiling():
+        found = loss.cross_entropy(logits, target, ignore_index, reduction, True, _TALLY)
+        if found is not None:
+            return found
+    return F.cross_entropy(logits.float(), target, ignore_index=ignore_index, reduction=reduction)
+
+
+def token_log_probs(logits: Tensor, target: Tensor) -> Tensor:
+    """`logits.float().log_softmax(-1)` at each token's `target`, in its shape, without the float32 copies."""
+    checks.require_tensors({"logits": logits, "target": target})
+    if not torch.compiler.is_compiling() and (found := loss.token_log_probs(logits, target, _TALLY)) is not None:
+        return found
+    return logits.float().log_softmax(-1).gather(-1, target.unsqueeze(-1)).squeeze(-1)
 
 
 def _quantised(

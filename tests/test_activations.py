@@ -364,7 +364,7 @@ def test_report(no_grad):
     model.model.layers[1].mlp.act_fn.register_forward_hook(lambda *_: None)
     model(tokens())
     found = report(model)
-    assert len(found.regions) == 4
+    assert len(found.regions) == 5
     assert found.regions["model.layers.0.self_attn"] == "rotary embedding; cpu x2"
     assert found.regions["model.layers.0.mlp"] == "gated activation; cpu x2"
     assert found.regions["model.layers.1.mlp"].startswith("gated activation; cpu x1; original code: ")

@@ -8,7 +8,13 @@ from support import all_calls, assert_on_kernels, assert_same, small_model, toke
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    loss_parallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_fastnorm import patch_model, report, unpatch_model
@@ -40,6 +46,7 @@ def check_training(wrap, dtype):
         assert_same(trained(patched), expected)
         assert_on_kernels(patched, "cpu")
         assert all_calls(patched) == {"cpu": 60, "cpu with add": 40, "cpu backward": 100}, all_calls(patched)
+        assert all_calls(patched, "loss") == {"torch in pieces": 20, "torch in pieces backward": 20}
         logits = patched(tokens()).logits
         assert_same(unpatch_model(patched)(tokens()).logits, logits)
         assert not report(patched).patched
@@ -72,6 +79,19 @@ def check_tensor_parallel(mesh):
     assert_on_kernels(patched.model.layers, "cpu")
 
 
+def check_a_loss_over_sharded_logits(mesh):
+    torch.manual_seed(0)
+    base, results = small_model("llama"), []
+    for model in (copy.deepcopy(base), patch_model(base)):
+        parallelize_module(model.lm_head, mesh, ColwiseParallel(use_local_output=False))
+        with loss_parallel():
+            loss = model(tokens(), labels=tokens()).loss
+            loss.backward()
+        results.append((loss.to_local().detach(), model.model.norm.weight.grad))
+    assert_same(*results)
+    assert all_calls(base, "loss") == {"original code: an operand is a DTensor, not a plain tensor": 1}
+
+
 def one_rank(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
@@ -80,6 +100,7 @@ def one_rank(rank, store):
         check_training(DistributedDataParallel, dtype)
         check_training(lambda model: sharded(model, mesh), dtype)
     check_tensor_parallel(mesh)
+    check_a_loss_over_sharded_logits(mesh)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -36,6 +36,7 @@ def test_they_are_taken_over(load_both, device):
     assert not torch.equal(logits(model, device), logits(own, device))
     assert_runs_our_kernels(patch_model(model), own, device)
     found = report(model)
+    del found.regions[""]  # the loss
     assert not found.hub_kernels and len(found.regions) == 2 * LAYERS
     assert all("in place of a Hub kernel" in text for text in found.regions.values()), found.regions
 

@@ -274,6 +274,7 @@ def test_the_report_is_a_short_table():
     assert lines == [
         "hf_fastnorm: 24 norms patched, 1 skipped, 12 modules with a fused add, 12 with a rotary embedding, "
         "12 with an activation",
+        "(the model) 1 cross-entropy; not called yet",
         "model.layers.*.self_attn 12 rotary embedding; cpu x12",
         "model.layers.*.mlp 12 gated activation; cpu x12",
         "model.layers.*.input_layernorm 12 RMSNorm (llama); cpu x12",
@@ -281,7 +282,7 @@ def test_the_report_is_a_short_table():
         "model.layers.* 12 residual add fused",
         "model.norm 1 skipped: excluded by the pattern '*.norm'",
     ]
-    assert report(model)._repr_html_().count("<tr>") == 7
+    assert report(model)._repr_html_().count("<tr>") == 8
 
 
 def test_verify_leaves_everything_as_it_was():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, cast
@@ -21,7 +22,7 @@ from .sites import LiftedSite
 from .survey import Survey, survey_forward
 from .syntax.find import ACTIVATION_NAME, ROTARY_NAME, Targets
 
-KINDS = ("norm", "rotary", "activation")
+KINDS = ("norm", "rotary", "activation", "loss")
 NORM_NAME = re.compile(r"Norm(?![a-z])|[a-z]norm$")  # only decides what the report mentions
 
 
@@ -51,9 +52,12 @@ def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) 
                 _check_devices(module, wishes.options.backend)
 
     for module in model.modules():
-        # Libraries unwrap and inspect the `forward` of a whole model, so it stays as it is.
-        if module not in chosen and not hasattr(type(module), "save_pretrained") and not _is_torchs_leaf(module):
-            targets = _targets(module, wishes, norms, activations)
+        if module not in chosen and not _is_torchs_leaf(module):
+            # Libraries unwrap and inspect the `forward` of a whole model, so only its loss is worth touching that.
+            is_whole = hasattr(type(module), "save_pretrained")
+            targets = Targets() if is_whole else _targets(module, wishes, norms, activations)
+            if "loss" in wishes.kinds and (not is_whole or _predicts_tokens(module)):
+                targets = targets._replace(losses=_losses(module))
             if sites_of(type(module), targets) and not _why_untouchable(module, excluded):
                 chosen[module] = Settings(Role.BLOCK, wishes.options, targets, wishes.replace_hub_kernels)
                 for child in _activations_in_regions(module, targets) if wishes.replace_hub_kernels else ():
@@ -106,6 +110,18 @@ def _targets(module: nn.Module, wishes: Wishes, norms: set[nn.Module], activatio
         if "rotary" in wishes.kinds
         else targets
     )
+
+
+def _predicts_tokens(model: Any) -> bool:
+    """A loss over a few classes has no memory to save."""
+    with suppress(AttributeError, NotImplementedError):
+        return type(model).get_output_embeddings(model) is not None
+    return False
+
+
+def _losses(module: nn.Module) -> frozenset[str]:
+    held = [name for name, child in module._modules.items() if isinstance(child, nn.CrossEntropyLoss)]
+    return frozenset([*held, *["loss_function"] * hasattr(type(module), "loss_function")])
 
 
 def _may_return_its_input(module: nn.Module | None) -> bool:

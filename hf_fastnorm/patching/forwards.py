@@ -10,6 +10,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from ..runtime.shortcut import take_shortcut
+from .bypass import note_bypass
 from .patch import WHOLE_FORWARD, Patch, Role, Settings, patch_of
 from .sites import RotarySite, add_norm, sites_for
 from .syntax.find import Targets
@@ -52,6 +53,8 @@ def _whole_forward(source: Callable[..., Any]) -> Callable[..., Any]:
                 results = region.call_the_long_way(function, given, kwargs)
             if results is not None:
                 return results
+        elif is_dynamo_compiling():
+            note_bypass(patch)
         return function(module, *args, **kwargs)
 
     return _standing_for(source, forward)
@@ -73,6 +76,8 @@ def _block_forward(source: Callable[..., Any]) -> Callable[..., Any]:
             function = current
         elif is_exporting():
             _restore_path(module)
+        elif is_dynamo_compiling():
+            note_bypass(patch)
         return function(module, *args, **kwargs)
 
     return _standing_for(source, forward)

@@ -141,7 +141,7 @@ def entries(model: nn.Module) -> list[Entry]:
     return sorted(found.values(), key=lambda entry: order[entry.module])
 
 
-_TITLES = {"rotary": "rotary embedding", "activation": "gated activation"}
+_TITLES = {"rotary": "rotary embedding", "activation": "gated activation", "loss": "cross-entropy"}
 
 
 def _runs_our_norms(block: nn.Module, patch: Patch) -> bool:

@@ -15,16 +15,19 @@ from torch import nn
 from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
+from ..loss import Tally
 from ..runtime import checkpoints
 from ..runtime.operands import interception
 from ..runtime.plans import Wording
 from ..runtime.region import CHANGES_TOO_OFTEN, Region
 from ..runtime.shortcut import take_shortcut
 from . import hub
+from .losses import call_loss
 from .patch import STATE, WHOLE_FORWARD, Role
 from .survey import ANY_INPUT, known_call, survey_call
 from .syntax.adds import FUSED
 from .syntax.find import Found, Lifted
+from .syntax.losses import LOSS
 
 WITH_ADD = Wording(" with add", "add not fused: ")
 
@@ -36,6 +39,8 @@ _WORDINGS = {"activation": Wording(), "norm": WITH_ADD, "rotary": Wording(" with
 def sites_for(found: Found, function: FunctionType) -> dict[str, Any]:
     sites: dict[str, Any] = {FUSED: add_norm} if found.adds else {}
     sites.update({name: RotarySite(function_name) for name, function_name in found.rotaries.items()})
+    if found.losses:
+        sites[LOSS] = LossSite()
     for name, lifted in found.lifted.items():
         module = compile(ast.Module([lifted.definition], []), function.__code__.co_filename, "exec", dont_inherit=True)
         code = next(each for each in module.co_consts if isinstance(each, CodeType))
@@ -92,6 +97,17 @@ class RotarySite(Site):
             if (results := region.call(own, args, kwargs, objection)) is not None:
                 return results
         return function(*args, **kwargs)
+
+
+class LossSite(Site):
+    """Its region only keeps the options and the counts: a loss is not traced into a program."""
+
+    kind = "loss"
+
+    def __call__(self, module: nn.Module, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (region := self.region(module)) is None:
+            return function(*args, **kwargs)
+        return call_loss(function, args, kwargs, Tally(region.options, region.calls))
 
 
 class LiftedSite(Site):

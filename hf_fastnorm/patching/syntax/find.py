@@ -9,6 +9,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from .adds import FUSED, SCOPES, fuse_adds
+from .losses import LOSS, LOSS_CLASS, LOSS_FUNCTION, redirect_losses
 from .outline import Grammar, Outlined, Outliner, Scope, dotted_root, sharing_in
 from .trees import copied
 
@@ -41,6 +42,7 @@ class Targets(NamedTuple):
     activations: frozenset[str] | None = None  # None: do not look for activations at all
     rotary_methods: frozenset[str] | None = None  # None: nor for rotary functions
     passing: frozenset[str] = frozenset()  # modules that may return their input, or a view of it
+    losses: frozenset[str] | None = None  # those that hold a loss function. None: do not look for losses at all
 
 
 class Lifted(NamedTuple):
@@ -56,10 +58,11 @@ class Found(NamedTuple):
     adds: bool  # FUSED
     rotaries: dict[str, str]  # with the name of the function
     lifted: dict[str, Lifted]
+    losses: bool = False  # LOSS
 
     @property
     def names(self) -> list[str]:
-        return [*[FUSED] * self.adds, *self.rotaries, *self.lifted]
+        return [*[FUSED] * self.adds, *self.rotaries, *self.lifted, *[LOSS] * self.losses]
 
 
 def narrowed(targets: Targets, code: CodeType) -> Targets | None:
@@ -71,6 +74,8 @@ def narrowed(targets: Targets, code: CodeType) -> Targets | None:
         targets = targets._replace(activations=None)
     if not any(map(ROTARY_NAME.search, names)):
         targets = targets._replace(rotary_methods=None)
+    if not names & {LOSS_FUNCTION, LOSS_CLASS, *(targets.losses or ())}:
+        targets = targets._replace(losses=None)
     return None if targets._replace(norms=frozenset()) == Targets() else targets
 
 
@@ -96,8 +101,9 @@ def find_regions(function: ast.FunctionDef, code: CodeType, targets: Targets) ->
         function.body = finder.block(function.body, [], finder.norm_and_add)
     if targets.rotary_methods is not None:
         function.body = [finder.visit(statement) for statement in function.body]
+    losses = targets.losses is not None and redirect_losses(function, receiver, targets.losses)
     ast.fix_missing_locations(function)
-    return Found(adds, finder.rotaries, finder.lifted)
+    return Found(adds, finder.rotaries, finder.lifted, losses)
 
 
 class _Variables(set[str]):

@@ -1,0 +1,163 @@
+"""Runs a model's loss function with a stand-in for the logits, which turns its cross-entropy into ours.
+
+The function's own code still shifts the labels, picks the reduction and divides by the number of tokens.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..errors import Declined
+from ..loss import Tally, cross_entropy, require_plain
+from ..modes import never_compiled
+from .hub import _GLOBAL_HOOKS
+
+USERS_OWN = "the loss function is the user's own"
+
+_ARGUMENTS = inspect.signature(F.cross_entropy)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_compiled_call_impl")
+_SAME_EITHER_WAY = (Tensor.device.__get__, Tensor.shape.__get__, Tensor.ndim.__get__, Tensor.size, Tensor.dim)  # type: ignore[attr-defined]
+
+
+@never_compiled
+def call_loss(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
+    if isinstance(function, nn.Module) and not isinstance(function, nn.CrossEntropyLoss):
+        return function(*args, **kwargs)  # the same variable holds another loss for regression
+    logits: Any = next(filter(_may_be_logits, (*args, *kwargs.values())), None)
+    with tally.deciding(call_loss, partial(_require_known, function, logits)) as serves:
+        if not serves:
+            return function(*args, **kwargs)
+        stand_in = Deferred.of(logits, _Call(tally))
+        result = (function.forward if isinstance(function, nn.Module) else function)(
+            *(stand_in if each is logits else each for each in args),
+            **{name: stand_in if each is logits else each for name, each in kwargs.items()},
+        )
+    if not stand_in.call.is_counted:
+        tally.fall_back("it is not a cross-entropy of the logits themselves")
+    return result.realised() if type(result) is Deferred else result
+
+
+def _may_be_logits(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _require_known(function: Any, logits: Tensor | None) -> None:
+    """Other people's code could tell the stand-in from a tensor, or hand it to a kernel of its own."""
+    if not _is_torchs(F.cross_entropy):
+        raise Declined("something has replaced F.cross_entropy")
+    if isinstance(function, nn.Module):
+        if type(function) is not nn.CrossEntropyLoss or not _is_torchs(function.forward):
+            raise Declined(USERS_OWN)
+        if any(getattr(function, name) for name in _HOOKS) or any(_GLOBAL_HOOKS):
+            raise Declined("the loss has hooks, or is compiled")
+    elif function is not F.cross_entropy:
+        used = list(_with_helpers(function, set()))
+        if not all(_home(each).startswith("transformers.loss.") for each in used):
+            raise Declined(USERS_OWN)
+        if not any("cross_entropy" in each.__code__.co_names for each in used):
+            raise Declined("it is not a cross-entropy")
+    if logits is None:
+        raise Declined("it is given no logits")
+    if not torch._C._is_torch_function_enabled():
+        raise Declined("__torch_function__ is disabled")
+    require_plain(logits)
+
+
+def _home(function: Any) -> str:
+    """The module that a function was written in. `functools.wraps` copies `__module__`, but not this."""
+    return str(function.__globals__.get("__name__")) if isinstance(function, FunctionType) else ""
+
+
+def _is_torchs(function: Any) -> bool:
+    return _home(getattr(function, "__func__", function)).startswith("torch.nn.")
+
+
+def _with_helpers(function: Any, seen: set[int]) -> Iterator[Any]:
+    """The function, and the global functions that it calls."""
+    seen.add(id(function))
+    yield function
+    for name in function.__code__.co_names if isinstance(function, FunctionType) else ():
+        helper = function.__globals__.get(name)
+        if callable(helper) and not isinstance(helper, type) and id(helper) not in seen:
+            yield from _with_helpers(helper, seen)
+
+
+@dataclass
+class _Call:
+    """What the stand-ins of one call share."""
+
+    tally: Tally
+    is_counted: bool = False
+    is_exposed: bool = False  # a real tensor has been handed out, and may have been edited
+
+
+class Deferred(Tensor):
+    """Stands for the logits, or for a float32 copy of them that has not been made. Any use that is not known here
+    makes the copy after all, and goes on with that."""
+
+    call: _Call
+    source: Tensor  # with the shape that this stands for, but in the logits' dtype
+    widens: bool
+    make: Callable[[], Tensor]  # gives what this stands for
+
+    @classmethod
+    def of(
+        cls, source: Tensor, call: _Call, widens: bool = False, make: Callable[[], Tensor] | None = None
+    ) -> Deferred:
+        made: Deferred = Tensor._make_subclass(cls, _NOTHING)
+        vars(made).update(call=call, source=source, widens=widens, make=cache(make or (lambda: source)))
+        return made
+
+    def realised(self) -> Tensor:
+        self.call.is_exposed = True
+        return self.make()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_deferred = args and type(args[0]) is cls and not args[0].call.is_exposed
+        if is_deferred and (result := args[0]._deferring(function, args[1:], kwargs)) is not None:
+            return result
+        args, kwargs = tree_map_only(cls, cls.realised, (args, kwargs))
+        return function(*args, **kwargs)
+
+    def _deferring(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """None if the function needs the real tensor."""
+        source, make = self.source, self.make
+        if function is F.cross_entropy:
+            return self._cross_entropy(_ARGUMENTS.bind(source, *args, **kwargs))
+        if kwargs or not all(type(each) is int for each in args):
+            return None
+        if function in _SAME_EITHER_WAY:
+            return function(source, *args)
+        if not source.is_contiguous():  # a copy would have other strides, and so allow other views
+            return None
+        if function is Tensor.float:
+            return self.of(source, self.call, True, lambda: make().float())
+        if function in (Tensor.view, Tensor.reshape):
+            return self.of(function(source, *args), self.call, self.widens, lambda: function(make(), *args))
+        return None
+
+    def _cross_entropy(self, bound: inspect.BoundArguments) -> Tensor | None:
+        bound.apply_defaults()
+        given, tally = bound.arguments, self.call.tally
+        self.call.is_counted = True
+        if any(given[name] is not None for name in ("weight", "size_average", "reduce")) or given["label_smoothing"]:
+            tally.fall_back("it has class weights, label smoothing or deprecated arguments")
+            return None
+        return cross_entropy(
+            self.source, given["target"], given["ignore_index"], given["reduction"], self.widens, tally
+        )
+
+
+_NOTHING = torch.empty(0, device="meta")
