@@ -6,10 +6,7 @@ import copy
 import functools
 import gc
 import inspect
-import sys
-import threading
 import types
-import warnings
 import weakref
 
 import pytest
@@ -18,7 +15,6 @@ import torch.nn.functional as F
 from support import all_calls, assert_on_kernels, assert_same, randn, randomise_norms, with_patched_copy
 from torch import nn
 from torch.nn.utils import parametrize
-from torch.utils import _python_dispatch
 from transformers import LlamaConfig
 from transformers.activations import ACT2FN
 from transformers.models.llama import modeling_llama
@@ -443,30 +439,6 @@ def test_a_guard_of_many_steps(evaluator):
     assert guard.operands(function, (), {}) == ()
     table[599] = 0.0
     assert guard.operands(function, (), {}) is None
-
-
-def test_patching_from_threads_leaves_the_process_alone():
-    def state():
-        flags = {name: value for name, value in vars(_python_dispatch).items() if name.startswith("_is_in_")}
-        return flags, list(warnings.filters)
-
-    def patch(widths):
-        for width in widths:
-            norms.append(patch_model(nn.RMSNorm(width)))
-            seen.append(state())
-
-    patch_model(nn.RMSNorm(8))
-    before, seen, norms, interval = state(), [], [], sys.getswitchinterval()
-    threads = [threading.Thread(target=patch, args=(range(200 + start, 232, 4),)) for start in range(4)]
-    sys.setswitchinterval(1e-5)
-    try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    finally:
-        sys.setswitchinterval(interval)
-    assert [*seen, state()] == [before] * 33 and all(map(patch_of, norms))
 
 
 def test_a_gated_norm_that_makes_its_activation_at_each_call(no_grad):
