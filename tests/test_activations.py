@@ -5,6 +5,7 @@ import pickle
 from contextlib import nullcontext
 
 import pytest
+import support
 import torch
 import torch.nn.functional as F
 from regions import (
@@ -18,7 +19,7 @@ from regions import (
     noise_like,
     results_and_gradients,
 )
-from support import all_calls, assert_same, randn, region_calls, with_patched_copy
+from support import all_calls, assert_same, randn, region_calls
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -31,6 +32,11 @@ NOT_EXPRESSED = {"linear", "prelu", "xielu"}
 EXPRESSED = [name for name in ACT2FN if name not in NOT_EXPRESSED]
 # The CPU's kernels for these give bits that depend on an element's place, or on the processor.
 LEFT_TO_TORCH_ON_THE_CPU = {"gelu", "gelu_pytorch_tanh", "hardswish", "mish", "sqrtsoftplus"}
+
+
+def with_patched_copy(model, device="cpu"):
+    """Left to itself, a CPU runs an activation's original code if gradients are needed."""
+    return support.with_patched_copy(model, backend=device)
 
 
 class Joint(Gated):
@@ -56,7 +62,7 @@ def test_every_activation_on_every_value(name, dtype, device):
     gate = every_value(dtype, device)
     up = noise_like(gate, seed=5)
     for cls, inputs in ((Gated, (gate, up)), (Joint, (torch.cat([gate, up], -1),))):
-        original, patched = with_patched_copy(cls(name))
+        original, patched = with_patched_copy(cls(name), device)
         assert_same_both_ways(patched, original, inputs)
         if device == "cpu" and name in LEFT_TO_TORCH_ON_THE_CPU and not kernel_calls(patched, "activation", "cpu")[0]:
             assert "left to torch" in report(patched).regions[""]
@@ -74,7 +80,7 @@ def test_the_other_activations_are_left_alone(name):
 
 @pytest.mark.parametrize("name", ["silu", "gelu_pytorch_tanh", "relu2"])
 def test_float32(name, device):
-    original, patched = with_patched_copy(Gated(name))
+    original, patched = with_patched_copy(Gated(name), device)
     gate = every_value(BF16, device).float() * 1.001
     assert_same_both_ways(patched, original, (gate, noise_like(gate)))
     if device == "cpu" and name != "relu2":
@@ -85,7 +91,7 @@ def test_float32(name, device):
 
 @pytest.mark.parametrize("name", ["gelu_new", "quick_gelu", "relu2"])
 def test_an_activation_of_several_operations_is_one_kernel(name, device):
-    original, patched = with_patched_copy(nn.Sequential(ACT2FN[name]))
+    original, patched = with_patched_copy(nn.Sequential(ACT2FN[name]), device)
     x = every_value(BF16, device)
     assert_same_both_ways(patched, original, [x])
     # Its input gets several gradients, which autograd adds one by one to those from elsewhere.
@@ -107,7 +113,7 @@ class Clamped(nn.Module):
 
 
 def test_clamps_at_and_past_their_limits(device):
-    original, patched = with_patched_copy(Clamped())
+    original, patched = with_patched_copy(Clamped(), device)
     values = every_value(BF16, device)
     both = torch.cat([torch.stack(pair, -1).flatten(-2) for pair in ((values, values), (values, noise_like(values)))])
     both = torch.cat([both, both.flip(-1)])
@@ -140,8 +146,17 @@ def gate_and_up(device="cpu", shape=(2, 9, WIDTH)):
     return randn(*shape, dtype=BF16, device=device), randn(*shape, dtype=BF16, device=device)
 
 
+@pytest.mark.parametrize("name", ["silu", "relu", "gelu_new"])
+def test_a_cpu_fuses_an_activation_only_without_gradients_unless_asked(name):
+    original, patched = support.with_patched_copy(Gated(name))
+    assert_same_both_ways(patched, original, gate_and_up())
+    assert kernel_calls(patched, "activation", "cpu")[0] == 0 and "would be slower" in report(patched).regions[""]
+    assert_same(patched(*(inputs := gate_and_up())), original(*inputs))
+    assert region_calls(patched, "activation")[""]["cpu"] == 1
+
+
 def test_one_module_serves_all_sizes(device):
-    original, patched = with_patched_copy(Gated())
+    original, patched = with_patched_copy(Gated(), device)
     leading = [(), *((size,) for size in range(1, 8)), (5, 5), (7, 5), (35, 11), (1, 1), (WIDTH, WIDTH), (2, 5, 7, 11)]
     for sizes in leading:
         assert_same_both_ways(patched, original, gate_and_up(device, (*sizes, WIDTH)))
@@ -179,12 +194,12 @@ def test_layouts_broadcasts_and_mixed_dtypes(layout):
     assert kernel_calls(patched, "activation", "cpu")[0] == (0 if layout == "one float32 number" else 2)
 
 
-def mlps(device="cpu", activation="silu", **options):
-    return *with_patched_copy(Mlp(activation).to(device, BF16), **options), gate_and_up(device)[:1]
+def mlps(device="cpu", activation="silu"):
+    return *with_patched_copy(Mlp(activation).to(device, BF16), device), gate_and_up(device)[:1]
 
 
 def test_an_expanded_gradient_and_a_second_backward(device):
-    original, patched = with_patched_copy(Gated())
+    original, patched = with_patched_copy(Gated(), device)
     inputs, found = [each.requires_grad_() for each in gate_and_up(device)], []
     before = [each.detach().clone() for each in inputs]
     for model in (patched, original):
@@ -299,14 +314,14 @@ def test_checkpointing(reentrant, counted, device):
 
 
 def test_autocast(device):
-    original, patched = with_patched_copy(Mlp().to(device))
+    original, patched = with_patched_copy(Mlp().to(device), device)
     with torch.autocast(device, BF16):
         assert_same_both_ways(patched, original, [randn(2, 9, WIDTH, device=device)])
     assert_ran(patched, device)
 
 
 def test_autocast_widens_what_it_would_have(device, no_grad):
-    original, patched = with_patched_copy(Gated("gelu_new"))  # on a GPU, it takes `pow` in float32
+    original, patched = with_patched_copy(Gated("gelu_new"), device)  # on a GPU, it takes `pow` in float32
     inputs = gate_and_up(device)
     for enabled in (False, True, False):
         with torch.autocast(device, BF16, enabled):
@@ -315,7 +330,7 @@ def test_autocast_widens_what_it_would_have(device, no_grad):
 
 
 def test_inference_tensors(device):
-    original, patched = with_patched_copy(Gated())
+    original, patched = with_patched_copy(Gated(), device)
     with torch.inference_mode():
         inputs = gate_and_up(device)
         assert_same(inside := patched(*inputs), original(*inputs))
@@ -347,7 +362,7 @@ def ends(tensor):
 @pytest.mark.parametrize("form", ["gated", "joint", "alone"])
 def test_past_32_bits(form):
     model = {"gated": Gated(), "joint": Joint(), "alone": nn.Sequential(ACT2FN["gelu_new"])}[form]
-    original, patched = with_patched_copy(model)
+    original, patched = with_patched_copy(model, "cuda")
     shape = ((1 << 19) + 64, 8192 if form == "joint" else 4096)
     inputs = [torch.randn(shape, dtype=BF16, device="cuda", requires_grad=True) for _ in range(1 + (form == "gated"))]
     small = [ends(each.detach()).requires_grad_() for each in inputs]
@@ -359,7 +374,7 @@ def test_past_32_bits(form):
 
 
 def test_a_joint_projections_gradient_is_written_whole(device):
-    original, patched = with_patched_copy(Joint("relu2"))
+    original, patched = with_patched_copy(Joint("relu2"), device)
     both = randn(2, 9, 2 * WIDTH, dtype=BF16, device=device).requires_grad_()
     output = patched(both)
     assert [type(node).__name__ for node, _ in output.grad_fn.next_functions] == ["AccumulateGrad"]  # and no split
@@ -369,7 +384,7 @@ def test_a_joint_projections_gradient_is_written_whole(device):
 
 @pytest.mark.parametrize("used_again", [False, True])
 def test_an_input_that_is_read_several_times_gets_one_gradient_if_it_is_private(used_again, device):
-    original, patched = with_patched_copy(ACT2FN["gelu_new"])
+    original, patched = with_patched_copy(ACT2FN["gelu_new"], device)
     counts = []
 
     def call(model, x):
@@ -386,7 +401,7 @@ def test_an_input_that_is_read_several_times_gets_one_gradient_if_it_is_private(
 
 
 def test_an_activations_saved_alias_notices_an_edit_and_has_second_derivatives(device):
-    original, patched = with_patched_copy(ACT2FN["gelu_new"])
+    original, patched = with_patched_copy(ACT2FN["gelu_new"], device)
     x = randn(2, 9, WIDTH, device=device).requires_grad_()
 
     def second(model):

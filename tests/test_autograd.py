@@ -31,7 +31,7 @@ CASES = {
 def assert_same_outcome(kind, work):
     """`work` takes a function of one tensor, and that tensor."""
     module, (first, *others) = CASES[kind]()
-    stock, patched = with_patched_copy(module)
+    stock, patched = with_patched_copy(module, backend="cpu")
 
     def outcome(model):
         torch.manual_seed(1)

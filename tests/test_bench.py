@@ -1,5 +1,6 @@
 """The benchmark's cases time what they say they do. Speeds are never asserted."""
 
+import re
 import sys
 from types import SimpleNamespace
 
@@ -23,7 +24,8 @@ def test_a_neighbours_case_gives_stocks_bits(name, backward, device, monkeypatch
     case.rounds = 1
     assert timing.measure(case)["ours"]["identical"]
     (calls,) = report(*patched).regions.values()
-    if device == "cuda" or not name.endswith(("tanh GELU", "exact GELU")):  # a CPU leaves these two to torch
+    left_to_torch = name.endswith(("tanh GELU", "exact GELU")) or (backward and re.search("SiLU|GELU", name))
+    if device == "cuda" or not left_to_torch:
         assert f"; {device} " in calls and "original code" not in calls
         assert (f"; {device} backward" in calls) == backward
 

@@ -351,7 +351,7 @@ EDITING = [
 
 
 def blocks(forward, device="cpu"):
-    return with_patched_copy(type("Block", (Block,), {"forward": forward})().to(device, BF16))
+    return with_patched_copy(type("Block", (Block,), {"forward": forward})().to(device, BF16), backend=device)
 
 
 def hidden_states(device="cpu"):

@@ -14,8 +14,10 @@ from ..errors import Declined, NotNow, declining
 from ..isolation import isolated
 from ..modes import without_modes
 from ..program.gradients import nodes_of
+from ..program.operations import FUNCTIONS
 from ..program.probes import Parked, Scale
 from ..program.schedule import require_expressible
+from ..program.spellings import STATISTIC_CALLS
 from ..program.trace import Run, Trace, confirmed_strides, trace
 from .autograd import Attacher, TracedNode
 from .checkpoints import saving_hooks
@@ -36,6 +38,8 @@ from .planner import Options, Placement, Planner
 from .shortcut import Operands, Plan, Shortcut
 
 FALLBACK = "original code: "
+# Its backward pass computes again what stock has saved. Only a GPU, which waits for memory, gets that for free.
+SLOWER_IN_TRAINING = 'with gradients a kernel would be slower, so it is left to torch; backend="cpu" fuses it even so'
 
 MOST_PLANS = 1024
 MOST_TRACES = 64
@@ -73,11 +77,19 @@ class Traced:
         work = trace.work._replace(has_original=has_original, least_calls=1 if is_ours else 2)
         require_expressible(work)
         self.trace, self.depends_on_sizes = trace, not is_ours and (reads_leading_sizes or trace.names_sizes)
+        self.is_activation = _is_activation(trace)
         with declining("gradients are needed, and autograd could not be traced"):
             self.nodes = [TracedNode(node) for node in nodes_of(trace, copies=not is_ours)] if trace.gradients else []
         extras = (value for each in self.nodes for value in each.node.extras)
         parked = Parked(() if self.nodes else trace.tracer.probes)  # autograd may yet be traced on them again
         self.planner = Planner(work._replace(results=(*trace.results, *extras)), parked)
+
+
+def _is_activation(trace: Trace) -> bool:
+    """Unlike a rotation it applies a function such as `silu`, and unlike a norm it takes no statistic."""
+    functions = {each.operator for each in FUNCTIONS.values()}
+    names = {call.name for call in trace.calls}
+    return any(call.operator in functions for call in trace.calls) and names.isdisjoint(STATISTIC_CALLS)
 
 
 def traced_as_called(run: Run, tensors: Operands) -> Trace:
@@ -170,6 +182,8 @@ class Plans:
             with without_modes(), isolated(inputs[0].device, keep_autocast=True):
                 strides = dict(zip(trace.results, confirmed_strides(trace, run, scale), strict=True))
         attaches = bool(traced.nodes) and needs_gradients(inputs)
+        if attaches and traced.is_activation and inputs[0].is_cpu and self._options.backend == "auto":
+            raise Declined(SLOWER_IN_TRAINING)
         alone = not trace.returns_tuple and not attaches and len(operands) == len(inputs)
         runner = traced.planner.runner(Placement(operands, scale, strides, alone), self._options)
         if runner.backend is None:
