@@ -9,7 +9,7 @@ import torch
 from support import small_model, tokens
 
 from hf_fastnorm import patch_model, report
-from hf_fastnorm.bench import neighbours, peers, timing
+from hf_fastnorm.bench import neighbours, peers, timing, training
 
 NEIGHBOURS = {**neighbours.activations(1 << 15), **neighbours.rotary_embeddings(1 << 16)}
 
@@ -49,3 +49,17 @@ def test_only_the_liger_contender_sees_ligers_globals(monkeypatch, no_grad):
     with pytest.raises(IndexError):
         contenders["Liger"](tokens() + stock.config.vocab_size)
     assert source.apply_rotary_pos_emb is rotary
+
+
+@pytest.mark.parametrize("guess", [0, 3, 5, 9])
+@pytest.mark.parametrize("limit", [0, 5])
+def test_the_largest_batch_is_found_from_any_guess(limit, guess):
+    assert training.largest(lambda batch: batch <= limit, guess) == limit
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_training_case_has_stocks_loss_and_a_lower_peak(lora, monkeypatch, no_grad):
+    pytest.importorskip("peft")
+    monkeypatch.setattr(training, "random_model", lambda *_: small_model("llama", hidden_size=32, vocab_size=20000))
+    entries = training._training_case("", (1, 128), torch.device("cpu"), lora)
+    assert entries["ours"]["identical"] and entries["ours"]["peak_bytes"] < entries["stock"]["peak_bytes"]

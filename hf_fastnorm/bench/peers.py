@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -72,11 +73,14 @@ def _with_norms(model: nn.Module, names: Iterable[str], make: Callable[[Any], nn
     return other
 
 
-def _with_all_of_liger(stock: Any) -> nn.Module:
-    """Liger's defaults for this type of model: norms, rotary embedding, gated activation and loss."""
+def with_all_of_liger(stock: Any) -> tuple[nn.Module, Callable[[], AbstractContextManager[Any]]]:
+    """Liger's defaults for this type of model: norms, rotary embedding, gated activation and loss.
+
+    Liger also replaces globals of the model's file. The other contenders must not see that, so they are in place only
+    inside the context that comes with the model.
+    """
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
-    # Liger also replaces globals of the model's file. The other contenders must not see that.
     model, namespace = sharing_weights(stock), vars(sys.modules[type(stock).__module__])
     before = dict(namespace)
     try:
@@ -84,9 +88,22 @@ def _with_all_of_liger(stock: Any) -> nn.Module:
         ligers = {name: namespace[name] for name, value in before.items() if namespace[name] is not value}
     finally:
         namespace.update(before)
-    own = {name: before[name] for name in ligers}
-    model.register_forward_pre_hook(lambda *_: namespace.update(ligers))
-    model.register_forward_hook(lambda *_: namespace.update(own), always_call=True)
+
+    @contextmanager
+    def with_ligers_globals() -> Iterator[None]:
+        namespace.update(ligers)
+        try:
+            yield
+        finally:
+            namespace.update({name: before[name] for name in ligers})
+
+    return model, with_ligers_globals
+
+
+def _called_inside(model: nn.Module, context: Callable[[], AbstractContextManager[Any]]) -> nn.Module:
+    stack = ExitStack()
+    model.register_forward_pre_hook(lambda *_: stack.enter_context(context()))
+    model.register_forward_hook(lambda *_: stack.close(), always_call=True)
     return model
 
 
@@ -100,7 +117,7 @@ def model_contenders(model: Any, device: torch.device) -> dict[str, nn.Module]:
         return contenders
 
     if has_liger(device):
-        contenders[LIGER] = _with_all_of_liger(model)
+        contenders[LIGER] = _called_inside(*with_all_of_liger(model))
     adds_one = config.model_type.startswith("gemma")
     contenders[TORCH_RMS] = _with_norms(
         model, norms, lambda norm: torch_rms_norm(norm.weight + 1 if adds_one else norm.weight, config.rms_norm_eps)

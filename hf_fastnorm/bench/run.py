@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from . import models, neighbours, operations, results, serving_forms
+from . import models, neighbours, operations, results, serving_forms, training
 from .timing import Case, measure
 
 PARTS: dict[str, Callable[[torch.device], operations.Cases]] = {
@@ -20,7 +20,7 @@ PARTS: dict[str, Callable[[torch.device], operations.Cases]] = {
     "host": operations.host_cases,
     "serving": serving_forms.serving_cases,
     "models": models.model_cases,
-    "training": lambda device: chain(operations.backward_cases(device), models.training_cases(device)),
+    "training": lambda device: chain(operations.backward_cases(device), training.training_cases(device)),
     "compiled": models.compiled_cases,
     "startup": models.startup_cases,
 }

@@ -1,0 +1,136 @@
+"""Cases that time a whole training step, with its peak memory and the largest batch that fits."""
+
+from __future__ import annotations
+
+import gc
+import importlib.util
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import patch_model
+from . import peers
+from .architectures import random_model, random_tokens
+from .operations import Cases
+from .timing import OURS, STOCK, Case, measure, wall_clock
+
+LORA_RANK = 16
+
+Entries = dict[str, dict[str, Any]]
+
+
+class Contender(NamedTuple):
+    model: Any
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext  # around both passes
+
+
+def _step(contender: Contender, optimiser: torch.optim.Optimizer, tokens: Tensor, call: int = 0) -> Tensor:
+    """What is compared is the loss: fused attention's backward does not repeat its own bits."""
+    try:
+        with torch.enable_grad(), contender.context():
+            loss: Tensor = contender.model(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+        optimiser.step()
+    finally:
+        optimiser.zero_grad()
+    return loss.detach()
+
+
+def _with_lora_and_checkpoints(model: Any) -> Any:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    config = LoraConfig(r=LORA_RANK, target_modules="all-linear", init_lora_weights=False)
+    model = inject_adapter_in_model(config, model)
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    return model
+
+
+def _contenders(stock: Any, device: torch.device, compiles: bool) -> dict[str, Contender]:
+    contenders = {STOCK: Contender(stock), OURS: Contender(patch_model(peers.sharing_weights(stock)))}
+    if peers.has_liger(device):
+        contenders[peers.LIGER] = Contender(*peers.with_all_of_liger(stock))
+    if compiles:
+        torch.compiler.reset()
+        contenders[peers.COMPILED] = Contender(torch.compile(peers.sharing_weights(stock)))
+    return contenders
+
+
+def _training_case(name: str, shape: tuple[int, int], device: torch.device, lora: bool = False) -> Entries:
+    on_gpu = device.type == "cuda"
+    stock = random_model(name, device, torch.bfloat16 if on_gpu else torch.float32)  # most CPUs emulate bfloat16
+    stock = (_with_lora_and_checkpoints(stock) if lora else stock).train()
+    learning = [each for each in stock.parameters() if each.requires_grad]
+    optimiser = torch.optim.AdamW(learning, lr=0.0, fused=True)  # every contender meets the same weights
+    steps = {
+        key: partial(_step, each, optimiser) for key, each in _contenders(stock, device, on_gpu and not lora).items()
+    }
+    tokens = random_tokens(*shape, device)
+    work = {key: partial(step, tokens) for key, step in steps.items()}
+    entries = measure(Case(dict(work), wall_clock(warm_ups=0 if lora else 1), 5 if lora else 9, measures_memory=on_gpu))
+
+    for key, entry in entries.items():
+        if not on_gpu:
+            entry["peak_bytes"] = _peak_on_cpu(work[key], optimiser)
+            continue
+        estimate = _estimated_batch(entry["peak_bytes"], shape[0])
+        # A trial would take a new compilation, or ten seconds of the large model's time.
+        if lora or key == peers.COMPILED:
+            entry["estimated_batch"] = estimate
+        else:
+            entry["largest_batch"] = largest(partial(_fits, steps[key], shape[1], device), estimate)
+    return entries
+
+
+def _estimated_batch(peak_bytes: int, batch: int) -> int:
+    """Takes all that a step allocates to grow with the batch."""
+    _release_memory()
+    room = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return room * batch // (peak_bytes - torch.cuda.memory_allocated())
+
+
+def largest(fits: Callable[[int], bool], guess: int) -> int:
+    """The largest size that fits, or 0. It takes two trials if the guess is right."""
+    size = max(guess, 1)
+    if fits(size):
+        while fits(size + 1):
+            size += 1
+        return size
+    return next((each for each in range(size - 1, 0, -1) if fits(each)), 0)
+
+
+def _fits(step: Callable[[Tensor], Tensor], length: int, device: torch.device, batch: int) -> bool:
+    _release_memory()
+    try:
+        step(random_tokens(batch, length, device))
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _peak_on_cpu(step: Callable[[], Tensor], optimiser: torch.optim.Optimizer) -> int:
+    """Of tensors alone, as on a GPU: the weights and the optimiser's state, and the most that a step adds."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        step()
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    added = max(accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+    resident = (tensor for weight, state in optimiser.state.items() for tensor in (weight, *state.values()))
+    return int(added + sum(each.nbytes for each in resident))
+
+
+def training_cases(device: torch.device) -> Cases:
+    name, shape = ("qwen3-0.6b", (8, 2048)) if device.type == "cuda" else ("smollm2-135m", (1, 512))
+    yield "{}, AdamW step {} x {}".format(name, *shape), partial(_training_case, name, shape, device)
+    if device.type == "cuda" and importlib.util.find_spec("peft") is not None:
+        name, shape = "llama-3.1-8b", (4, 2048)
+        title = "{}, LoRA step with checkpointing {} x {}".format(name, *shape)
+        yield title, partial(_training_case, name, shape, device, lora=True)
