@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # The logits in one piece: on a CPU few enough to stay in the cache, elsewhere enough to fill the device.
-CPU_PIECE, DEVICE_PIECE = 1 << 19, 1 << 26
+CPU_PIECE, DEVICE_PIECE = 1 << 18, 1 << 26
 # On a GPU the order of a row's sum depends on its address, modulo 16 bytes. That repeats after this many rows.
 ALIGNED_ROWS = 8
 
