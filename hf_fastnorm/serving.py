@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .direct import Request, checks, compute, write
+from .program.program import FLOAT_DTYPES
 
 __all__ = [
     "AddResidual",
@@ -71,25 +72,51 @@ class _Norm(nn.Module):
 
 
 class RMSNorm(_Norm):
-    """Llama's RMSNorm. `var_hidden_size=k` takes the mean square of the first k channels only."""
+    """Llama's RMSNorm. `var_hidden_size=k` takes the mean square of the first k channels only.
 
-    def __init__(self, hidden_size: int, eps: float = 1e-6, var_hidden_size: int | None = None) -> None:
+    `dtype` is the weight's. Without `has_weight` nothing multiplies the result, and the state dict is empty.
+    """
+
+    has_weight = True  # for pickles that are older than the argument
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        var_hidden_size: int | None = None,
+        has_weight: bool = True,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__(hidden_size, eps)
+        if not isinstance(has_weight, bool):
+            raise TypeError(f"has_weight must be True or False, not {has_weight!r}")
+        if dtype is not None and dtype not in FLOAT_DTYPES:
+            raise TypeError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
+        ones = torch.ones(hidden_size, dtype=dtype)
+        del self.weight
+        if has_weight:
+            self.weight = nn.Parameter(ones, requires_grad=False)
+        else:  # as in vLLM, where code hands it to other kernels
+            self.register_buffer("weight", ones, persistent=False)
         if var_hidden_size is not None and not (
             isinstance(var_hidden_size, int) and 1 <= var_hidden_size <= hidden_size
         ):
             raise ValueError(f"var_hidden_size must be an integer from 1 to {hidden_size}, not {var_hidden_size!r}")
+        self.has_weight = has_weight
         self.var_hidden_size = None if var_hidden_size == hidden_size else var_hidden_size
 
     def forward(self, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> Tensor | tuple[Tensor, Tensor]:
         """With a residual, in place: `residual` receives `x * scale + residual`, and `x` its norm."""
+        weight = self.weight if self.has_weight else None
+        if weight is None and isinstance(x, Tensor) and x.shape[-1:] != (self.hidden_size,):
+            raise ValueError(f"the input must have the shape (..., {self.hidden_size}), not {tuple(x.shape)}")
         if residual is None:
             request = Request("llama", self.variance_epsilon, 1.0, self.var_hidden_size, same_dtype=True)
-            return compute(request, ("output",), x=x, weight=self.weight)[0]
+            return compute(request, ("output",), x=x, weight=weight)[0]
         request = Request(
             "scaled_input", self.variance_epsilon, checks.number("scale", scale), self.var_hidden_size, same_dtype=True
         )
-        write(request, x=x, residual=residual, weight=self.weight, output=x, sum=residual)
+        write(request, x=x, residual=residual, weight=weight, output=x, sum=residual)
         return x, residual
 
 

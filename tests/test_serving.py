@@ -55,6 +55,21 @@ def test_rms_norm_module(make, device, measured, no_grad):
     assert_values(results, (unit(total, 1e-5, measured).to(x.dtype) * weight, total.to(x.dtype)))
 
 
+def test_rms_norm_without_a_weight(device, dtype, no_grad):
+    norm = serving.RMSNorm(64, 1e-5, None, False, dtype).to(device)
+    x, residual = (randn(5, 64, dtype=dtype, device=device) for _ in range(2))
+    total = x.float() + residual.float()
+    with served_by(device, count=2):
+        assert_same(norm(x), unit(x, 1e-5).to(dtype))
+        assert_same(norm(x, residual), (unit(total, 1e-5).to(dtype), total.to(dtype)))
+    assert not norm.state_dict() and norm.weight.dtype == serving.RMSNorm(64, dtype=dtype).weight.dtype == dtype
+    with pytest.raises(ValueError, match=r"shape \(..., 64\)"):
+        norm(x[:, :32])
+    for options in ({"has_weight": None}, {"dtype": torch.int8}):
+        with pytest.raises(TypeError, match="must be"):
+            serving.RMSNorm(64, **options)
+
+
 def test_one_trace_serves_every_eps_and_scale(device, no_grad):
     x, residual, weight = randn(3, 88, device=device), randn(3, 88, device=device), randn(88, device=device)
     with mock.patch.object(plans, "trace", wraps=plans.trace) as trace:
