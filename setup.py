@@ -1,10 +1,10 @@
-"""Declares the optional compiled extension. All metadata is in setup.cfg."""
+"""Declares the packages and the optional compiled extension. The rest is in setup.cfg."""
 
 import subprocess
 import sys
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 # With contraction on, the compiler would fuse multiplies and adds that eager PyTorch rounds apart.
@@ -36,6 +36,7 @@ class BuildSharingThreads(build_ext):
 
 
 setup(
+    packages=[*find_packages(include=["hf_fastnorm*"]), "hf_fastnorm.csrc", "hf_fastnorm.csrc.cuda"],
     cmdclass={"build_ext": BuildSharingThreads},
     ext_modules=[
         Extension(

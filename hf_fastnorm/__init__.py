@@ -3,9 +3,11 @@
 The public surface is the names below, `hf_fastnorm.ops`, `hf_fastnorm.serving` and `hf_fastnorm.compile`.
 """
 
-from . import ops, serving
+from . import at_start, ops, serving  # noqa: F401  (at_start must come before anything that imports torch)
 from .patching.model import patch_model, unpatch_model
 from .patching.report import report
-from .patching.verify import verify
+from .patching.verify import compare, verify
 
-__all__ = ["ops", "patch_model", "report", "serving", "unpatch_model", "verify"]
+__version__ = "0.1.0"
+
+__all__ = ["compare", "ops", "patch_model", "report", "serving", "unpatch_model", "verify"]

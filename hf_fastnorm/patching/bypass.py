@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from threading import Event
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
 BYPASSED = "torch.compile has bypassed the patch: compiled calls run the model's own code, and are not counted"
 
-bypassed: WeakSet[Any] = WeakSet()  # patches
+_marks: WeakKeyDictionary[Any, Event] = WeakKeyDictionary()
+
+
+def mark_of(patch: Any) -> Event:
+    """It is set once Dynamo has traced through the patch, and can be read after the patch has gone."""
+    return _marks.setdefault(patch, Event())
 
 
 def note_bypass(patch: Any) -> None:
@@ -21,7 +27,7 @@ def note_bypass(patch: Any) -> None:
 
 def _note(context: Any) -> None:
     patch = context.get_local("patch")._i_will_not_complain_if_bc_breaks_VariableTracker().realize().value
-    bypassed.add(patch)
+    mark_of(patch).set()
 
 
 def is_compiled(module: nn.Module) -> bool:

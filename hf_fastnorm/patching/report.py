@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import html
-import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..backends import selection
-from ..runtime.plans import FALLBACK
-from . import hub
-from .attach import SKIPPED
+from . import bypass, counts, hub
+from .attach import SKIPPED, has_foreign_forward
 from .candidates import own_tensors
-from .forwards import sites_of
+from .exclusion import without_layer_numbers
 from .model import require_module
 from .names import name_of_norm
-from .patch import WHOLE_FORWARD, Patch, Role, patch_of
-from .sites import LiftedSite, Site
+from .patch import Patch, Role, patch_of
 from .survey import survey_forward
+
+_TITLES = {"rotary": "rotary embedding", "activation": "gated activation", "loss": "cross-entropy"}
 
 
 class Entry(NamedTuple):
@@ -41,7 +40,25 @@ class Report:
     fused: list[str]  # the modules whose residual add runs in a norm's kernel
     _entries: list[Entry] = field(default_factory=list, repr=False, compare=False)
     hub_kernels: dict[str, str] = field(default_factory=dict)  # by module or function name: those that still run
-    regions: dict[str, str] = field(default_factory=dict)  # by module name: its rotary embeddings and activations
+    regions: dict[str, str] = field(default_factory=dict)  # by module name: its regions other than norms
+    _totals: counts.Totals = field(default=counts.Totals(Counter(), Counter()), repr=False, compare=False)
+    _bypassed: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of it, in JSON's types. docs/api.md lists the keys."""
+        return {
+            "kernel_calls": self._totals.by_backend.total(),
+            "backends": dict(self._totals.by_backend),
+            "fallbacks": dict(self._totals.fallbacks),
+            "bypassed_by_compile": self._bypassed,
+            "regions": [
+                {"module": name, "kind": kind, "description": text, "calls": dict(calls)}
+                for name, kind, text, calls in self._entries
+            ],
+            "fused": list(self.fused),
+            "skipped": dict(self.skipped),
+            "hub_kernels": dict(self.hub_kernels),
+        }
 
     def _rows(self) -> Iterator[tuple[str, str, str]]:
         """Modules that differ only in their layer number share a row."""
@@ -60,7 +77,15 @@ class Report:
         norms = f"{len(self.patched)} norms patched, {len(self.skipped)} skipped"
         kinds = Counter(entry.kind for entry in self._entries)
         others = f"{kinds['rotary']} with a rotary embedding, {kinds['activation']} with an activation"
-        return f"hf_fastnorm: {norms}, {len(self.fused)} modules with a fused add, {others}"
+        loss = ", and the loss" if kinds["loss"] else ""
+        return f"hf_fastnorm: {norms}, {len(self.fused)} modules with a fused add, {others}{loss}"
+
+    def _conclusions(self) -> Iterator[str]:
+        on_kernels, fallbacks = (each.total() for each in self._totals)
+        if on_kernels or fallbacks:
+            yield f"Calls: {on_kernels:,} on kernels, {fallbacks:,} on the original code"
+        if self._bypassed:
+            yield bypass.BYPASSED
 
     def __repr__(self) -> str:
         rows = list(self._rows())
@@ -74,7 +99,7 @@ class Report:
             )
             for name, count, text in rows
         ]
-        return "\n".join([self._headline(), *lines])
+        return "\n".join([self._headline(), *lines, *self._conclusions()])
 
     def _repr_html_(self) -> str:
         def row(cells: tuple[str, str, str], tag: str) -> str:
@@ -85,63 +110,62 @@ class Report:
             )
 
         rows = [row(("Module", "Count", "Status"), "th"), *(row(cells, "td") for cells in self._rows())]
-        return f"<table><caption>{self._headline()}</caption>{''.join(rows)}</table>"
+        conclusions = "".join(f"<p>{html.escape(each)}</p>" for each in self._conclusions())
+        return f"<table><caption>{self._headline()}</caption>{''.join(rows)}</table>{conclusions}"
 
 
 def report(model: nn.Module) -> Report:
     """Which regions are patched, which back ends have run them, and why any ran their original code."""
     require_module(model)
-    skipped, fused = {}, []
-    for name, module in model.named_modules():
-        if (patch := patch_of(module)) is None:
-            if SKIPPED in vars(module):
-                skipped[name] = vars(module)[SKIPPED]
-        elif patch.role is Role.NORM and hub.runs_hub_kernel(module):
-            skipped[name] = 'it runs a Hub kernel: to take it over, patch with hub_kernels="replace"'
-        elif patch.fuses_add and _runs_our_norms(module, patch):
-            fused.append(name)
+    return Draft(model).finish()
 
-    found = [entry._replace(text=_describe(model, entry)) for entry in entries(model)]
-    patched, regions = {}, defaultdict(list)
-    for name, kind, text, calls in found:
-        if kind == "norm":
-            patched[name] = _with_calls(text, calls)
-        else:
-            regions[name].append(_with_calls(text, calls))
-    others = {name: ". ".join(texts) for name, texts in regions.items()}
-    return Report(patched, skipped, fused, found, dict(hub.hub_kernels_in(model)), others)
+
+class Draft:
+    """A report but for its counts. It holds no module, so it can be finished after the model has been freed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._skipped: dict[str, str] = {}
+        self._fused: list[str] = []
+        for name, module in model.named_modules():
+            if (patch := patch_of(module)) is None:
+                if SKIPPED in vars(module):
+                    self._skipped[name] = vars(module)[SKIPPED]
+            elif patch.role is Role.NORM and hub.runs_hub_kernel(module):
+                self._skipped[name] = 'it runs a Hub kernel: to take it over, patch with hub_kernels="replace"'
+            elif patch.fuses_add and _runs_our_norms(module, patch):
+                self._fused.append(name)
+        self._hub_kernels = dict(hub.hub_kernels_in(model))
+        self._sources = counts.sources_in(model)
+        self._texts = [_describe(model.get_submodule(entry.module), entry) for entry in _counted(self._sources)]
+        patches = [patch for _, patch in counts.patches_in(model).values()]
+        self._regions = [patch.regions for patch in patches]
+        self._marks = [bypass.mark_of(patch) for patch in patches]
+        self._is_compiled = any(bypass.is_compiled(module) and counts.patches_in(module) for module in model.modules())
+
+    def finish(self) -> Report:
+        found = [entry._replace(text=text) for entry, text in zip(_counted(self._sources), self._texts, strict=True)]
+        patched, regions = {}, defaultdict(list)
+        for name, kind, text, calls in found:
+            if kind == "norm":
+                patched[name] = _with_calls(text, calls)
+            else:
+                regions[name].append(_with_calls(text, calls))
+        others = {name: ". ".join(texts) for name, texts in regions.items()}
+        bypassed = self._is_compiled or any(mark.is_set() for mark in self._marks)
+        totals = counts.totals(self._regions)
+        return Report(patched, self._skipped, self._fused, found, self._hub_kernels, others, totals, bypassed)
 
 
 def entries(model: nn.Module) -> list[Entry]:
-    """A region that does the work of a norm or an activation inside its module counts for that one too."""
-    found: dict[tuple[nn.Module, str], Entry] = {}
-    patches = {module: (name, patch) for name, module in model.named_modules() if (patch := patch_of(module))}
-    for module, (name, patch) in patches.items():
-        if WHOLE_FORWARD in patch.regions and not hub.runs_hub_kernel(module):
-            kind = patch.role.value
-            found[module, kind] = Entry(name, kind, kind, patch.regions[WHOLE_FORWARD].calls.copy())
-
-    for module, (name, patch) in patches.items():
-        if patch.role is not Role.BLOCK or hub.runs_hub_kernel(module):
-            continue
-        # Those of code that has since been reloaded keep their counts.
-        for site in dict.fromkeys([*sites_of(type(module), patch.settings.targets).values(), *patch.regions]):
-            if not isinstance(site, Site):
-                continue
-            calls = patch.regions[site].calls if site in patch.regions else Counter()
-            if site.kind != "norm":
-                found.setdefault(
-                    (module, site.kind), Entry(name, site.kind, _TITLES[site.kind], Counter())
-                ).calls.update(calls)
-            for child in map(module._modules.get, site.calls if isinstance(site, LiftedSite) else ()):
-                for kind in ("norm", "activation"):
-                    if entry := found.get((child, kind)):
-                        entry.calls.update({each: n for each, n in calls.items() if not each.startswith(FALLBACK)})
-    order = {name: place for place, (name, _) in enumerate(patches.values())}
-    return sorted(found.values(), key=lambda entry: order[entry.module])
+    """The counts alone, which takes no tracing."""
+    return _counted(counts.sources_in(model))
 
 
-_TITLES = {"rotary": "rotary embedding", "activation": "gated activation", "loss": "cross-entropy"}
+def _counted(sources: dict[tuple[str, str], list[counts.Source]]) -> list[Entry]:
+    return [
+        Entry(name, kind, kind, sum((source.calls() for source in each), Counter()))
+        for (name, kind), each in sources.items()
+    ]
 
 
 def _runs_our_norms(block: nn.Module, patch: Patch) -> bool:
@@ -149,10 +173,10 @@ def _runs_our_norms(block: nn.Module, patch: Patch) -> bool:
     return not hub.runs_hub_kernel(block) and any(each is not None and not hub.runs_hub_kernel(each) for each in norms)
 
 
-def _describe(model: nn.Module, entry: Entry) -> str:
-    module = model.get_submodule(entry.module)
-    patch, notes = patch_of(module), [entry.text]
+def _describe(module: nn.Module, entry: Entry) -> str:
+    patch = patch_of(module)
     assert patch is not None
+    notes = [entry.kind if patch.role is Role.ACTIVATION else _TITLES.get(entry.kind, entry.kind)]
     if entry.kind == "norm":
         survey = survey_forward(module)
         if not survey.is_norm:
@@ -161,6 +185,8 @@ def _describe(model: nn.Module, entry: Entry) -> str:
     device = next((tensor.device for tensor in own_tensors(module).values() if not tensor.is_meta), None)
     if not entry.calls and device is not None and (missing := selection.missing_on(device)):
         notes.append(f"will run its original code: {missing}")
+    if entry.kind == "loss" and not entry.calls and has_foreign_forward(module):
+        notes.append("something else has replaced or wrapped its `forward`")
     parts = [module, *filter(_keeps_own_code, module.children() if entry.kind == "activation" else ())]
     if any(map(_displaces_hub_kernel, parts)) or (entry.kind == "rotary" and patch.displaced_functions):
         notes.append("in place of a Hub kernel")
@@ -182,4 +208,4 @@ def _with_calls(text: str, calls: Counter[str]) -> str:
 
 
 def _pattern(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or "(the model)"
+    return without_layer_numbers(name) or "(the model)"

@@ -1,0 +1,102 @@
+"""Remembers what running or training a model can change in it, and puts that back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..bits import same_bits
+
+
+class Snapshot:
+    """Weights, buffers, gradients, training flags, and the attributes that hold a number, a string or a tensor.
+
+    Hooks and the choice of submodules and parameters are left out: FSDP and offloading change those by themselves,
+    and keep records that must go on agreeing with them.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._modules = {each: (type(each), _plain_attributes(each), dict(each._buffers)) for each in model.modules()}
+        named = {name: tensor for name, tensor in _named_tensors(model) if not tensor.is_meta}
+        crowded = _devices_without_room(list(named.values()))
+        self._tensors = {name: _Saved(tensor, tensor.device in crowded) for name, tensor in named.items()}
+
+    def changes(self) -> Iterator[tuple[str, Tensor]]:
+        """The gradients, and the weights and buffers that are no longer as they were."""
+        for name, tensor in _named_tensors(self._model):
+            saved = self._tensors.get(name)
+            if tensor.is_leaf and tensor.grad is not None:
+                yield f"the gradient of {name}", tensor.grad
+            if saved is not None and not tensor.is_meta and not saved.equals(tensor):
+                yield name, tensor
+
+    def restore(self) -> None:
+        for module, (cls, attributes, buffers) in self._modules.items():
+            if type(module) is not cls:  # a lazy module has taken shape, and cannot go back
+                continue
+            if module.training != attributes["training"]:
+                module.train(attributes["training"])  # Transformers also swaps its Hub kernels there
+            for name in _plain_attributes(module).keys() - attributes.keys():
+                del vars(module)[name]
+            vars(module).update(attributes)
+            module._buffers.update(buffers)
+        for saved in self._tensors.values():
+            saved.restore()
+
+
+class _Saved:
+    def __init__(self, tensor: Tensor, on_host: bool) -> None:
+        self._tensor, self._device, self._requires_grad = tensor, tensor.device, tensor.requires_grad
+        self._is_plain = type(tensor.data) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+        self._values = tensor.data.to("cpu", copy=True) if on_host and self._is_plain else tensor.data.clone()
+        self._version = _version(tensor)
+        self._grad = _Saved(tensor.grad, on_host) if tensor.is_leaf and tensor.grad is not None else None
+
+    def equals(self, tensor: Tensor) -> bool:
+        if not self._is_plain:  # a sharded or quantised weight may have no way to compare
+            return tensor is self._tensor and _version(tensor) == self._version
+        return tensor.device == self._device and same_bits(tensor.data, self._values.to(self._device))
+
+    def restore(self) -> Tensor:
+        tensor, values = self._tensor, self._values
+        if (tensor.shape, tensor.dtype, tensor.device) != (values.shape, values.dtype, self._device):
+            tensor.grad, tensor.data = None, values.to(self._device, copy=True)
+        elif not self.equals(tensor):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.copy_(values)
+        if tensor.requires_grad != self._requires_grad:
+            tensor.requires_grad_(self._requires_grad)
+        if tensor.is_leaf:
+            tensor.grad = self._grad and self._grad.restore()
+        return tensor
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not nn.parameter.is_lazy(tensor):
+            yield name, tensor
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, Number | str | Tensor | None)}
+
+
+def _devices_without_room(tensors: list[Tensor]) -> set[torch.device]:
+    """Where a copy would take over a quarter of the free memory, which the work may need."""
+    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+    return {
+        device
+        for device in devices
+        if device.type != "cuda"
+        or 4 * sum(each.numel() * each.itemsize for each in tensors if each.device == device)
+        > torch.cuda.mem_get_info(device)[0]
+    }
