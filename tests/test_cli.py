@@ -1,60 +1,216 @@
-"""The `hf-fastnorm` command. Speeds are printed, never asserted."""
+"""`hf-fastnorm MODEL`. Speeds are printed, never asserted."""
 
+import importlib.metadata
+import io
 import json
+import logging
 import re
-from pathlib import Path
+import sys
 
 import pytest
 import torch
-from support import ROOT, small_model
-from transformers import AutoModel, ViTConfig
+import transformers
+from safetensors.torch import load_file, save_file
+from support import randomise_norms, small_model
+from tokenizers import Tokenizer, models, pre_tokenizers
 
-from hf_fastnorm.bench import results, timing
+import hf_fastnorm
 from hf_fastnorm.bench.architectures import random_model
-from hf_fastnorm.cli import demo, main
+from hf_fastnorm.cli import check, main
 
-STORED = Path(__file__).parent / "stored" / "benchmark_format_1.json"
+SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION = {**SIZES, "image_size": 16, "patch_size": 8}
+TEXT = {**SIZES, "vocab_size": 32}
 
 
-@pytest.mark.parametrize(("model_type", "what"), [("llama", "tokens and logits of 3 steps"), ("bert", "hidden states")])
-def test_a_folder(model_type, what, device, tmp_path, capsys):
+@pytest.fixture
+def checked(tmp_path, capsys):
+    """Runs the command on the folder, and gives what it printed once that says identical, on kernels."""
+
+    def run(*arguments, folder=tmp_path):
+        capsys.readouterr()
+        status, printed = main([str(folder), "--tokens", "3", *arguments]), capsys.readouterr()
+        assert status == 0 and re.search(r"Outputs: identical \(.*; [1-9][\d,]* kernel calls", printed.out), printed
+        assert re.search(r"Speed: \d+\.\d\dx stock", printed.out)
+        return printed.out
+
+    return run
+
+
+@pytest.mark.parametrize(("model_type", "what"), [("llama", "tokens and logits of 3 steps"), ("bert", "all outputs")])
+def test_a_folder(model_type, what, device, tmp_path, checked):
     small_model(model_type).save_pretrained(tmp_path)
-    assert main([str(tmp_path), "--tokens", "3", "--device", device, "--dtype", "bfloat16"]) == 0
-    printed = capsys.readouterr().out
-    assert "5 norms patched" in printed and f"{device} with add" in printed
-    assert f"Outputs: identical ({what}, bfloat16 on {device}" in printed and re.search(
-        r"Speed: \d+\.\d\dx stock", printed
+    printed = checked("--device", device, "--dtype", "bfloat16", "--batch", "2")
+    assert "5 norms patched" in printed and f"{device} with add" in printed and what in printed
+    assert f"Inputs: input_ids 2 x 8, attention_mask 2 x 8; bfloat16 on {device}" in printed
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bert"])
+def test_training(model_type, device, tmp_path, checked):
+    small_model(model_type, torch.bfloat16).save_pretrained(tmp_path)
+    printed = checked("--train", "--device", device, "--tokens", "32")
+    assert "the loss and all gradients" in printed and "input_ids 1 x 32" in printed
+    assert "backward x" in printed or model_type == "bert"  # on a CPU, LayerNorm's backward is torch's
+    ours, stocks = map(float, re.search(r"Memory: ([\d.]+) MiB .* stock's ([\d.]+)", printed).groups())
+    assert 0 < ours <= stocks
+
+
+@pytest.mark.parametrize("task", ["CAUSAL_LM", None])
+def test_an_adapter(task, tmp_path, checked):
+    peft = pytest.importorskip("peft")
+    small_model("llama").save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    peft.get_peft_model(base, peft.LoraConfig(task_type=task, init_lora_weights=False)).save_pretrained(tmp_path)
+    assert "base_model.model.model.norm" in checked(*["--train"] * (task is None))
+
+
+def word_tokenizer():
+    words = Tokenizer(
+        models.WordLevel({word: index for index, word in enumerate(["<image>", *"?abcdefghijklmnopq"])}, "?")
     )
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, additional_special_tokens=["<image>"])
+
+
+def vit():
+    return transformers.ViTForImageClassification(transformers.ViTConfig(**VISION)), None
+
+
+def clip():
+    return transformers.CLIPModel(transformers.CLIPConfig(text_config=TEXT, vision_config=VISION)), None
+
+
+def wav2vec2():
+    convolutions = {"conv_dim": (16,), "conv_kernel": (400,), "conv_stride": (400,)}
+    config = transformers.Wav2Vec2Config(**TEXT, **convolutions)
+    return transformers.Wav2Vec2ForCTC(config), transformers.Wav2Vec2FeatureExtractor()
+
+
+def whisper():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    config = transformers.WhisperConfig(d_model=32, max_source_positions=50, **halves)
+    return transformers.WhisperForConditionalGeneration(config), transformers.WhisperFeatureExtractor(chunk_length=1)
+
+
+def llava():
+    config = transformers.LlavaConfig(
+        vision_config={"model_type": "clip_vision_model", **VISION},
+        text_config={"model_type": "llama", **TEXT},
+        image_token_index=0,
+    )
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
+    return transformers.LlavaForConditionalGeneration(config), transformers.LlavaProcessor(images, word_tokenizer(), 8)
+
+
+@pytest.mark.parametrize(
+    ("make", "inputs", "trains"),
+    [
+        (vit, "pixel_values 2 x 3 x 16 x 16", True),
+        (clip, "pixel_values 2 x 3 x 16 x 16, input_ids 2 x 8", False),
+        (wav2vec2, "input_values 2 x 16000", False),
+        (whisper, "input_features 2 x 80 x 100", False),
+        (whisper, "input_features 2 x 80 x 100", True),
+        (llava, "input_ids 2 x 10, attention_mask 2 x 10, pixel_values 2 x 3 x 16 x 16", False),
+    ],
+)
+def test_models_of_images_and_sound(make, inputs, trains, tmp_path, checked):
+    model, processor = make()
+    for part in filter(None, (randomise_norms(model), processor)):
+        part.save_pretrained(tmp_path)
+    assert f"Inputs: {inputs}" in checked("--batch", "2", *["--train"] * trains)
+
+
+REMOTE_CODE = """
+import torch, transformers
+
+class OwnConfig(transformers.PretrainedConfig):
+    model_type, vocab_size = "own", 32
+
+class OwnModel(transformers.PreTrainedModel):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layers = torch.nn.Sequential(torch.nn.Embedding(32, 64), torch.nn.LayerNorm(64))
+        self.post_init()
+
+    def forward(self, input_ids, attention_mask):
+        return self.layers(input_ids)
+"""
+
+
+def test_remote_code_runs_only_if_it_is_trusted(tmp_path, checked, capsys, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "own.py").write_text(REMOTE_CODE)
+    places = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "own", "architectures": ["OwnModel"], "auto_map": places})
+    )
+    weights = {
+        "layers.0.weight": torch.randn(32, 64),
+        "layers.1.weight": torch.randn(64),
+        "layers.1.bias": torch.randn(64),
+    }
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    assert main([str(tmp_path)]) == 2 and "pass --trust-remote-code" in capsys.readouterr().err
+    assert not (tmp_path / "cache").exists()
+    assert "1 norms patched" in checked("--trust-remote-code")
+
+
+def test_missing_weights_are_warned_of(tmp_path, checked, monkeypatch):
+    small_model("bert").save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    kept = {name: each.clone() for name, each in weights.items() if name != "pooler.dense.weight"}
+    save_file(kept, tmp_path / "model.safetensors", {"format": "pt"})
+    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [logging.StreamHandler(log := io.StringIO())])
+    transformers.logging.set_verbosity_warning()  # as it is outside the tests
+    checked()
+    assert "pooler.dense.weight" in log.getvalue()
+
+
+def test_a_terminal_sees_progress(tmp_path, checked, monkeypatch):
+    small_model("bert").save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "stderr", type("Terminal", (io.StringIO,), {"isatty": lambda self: True})())
+    checked()
+    assert "Comparing" in sys.stderr.getvalue() and "Timing" in sys.stderr.getvalue()
 
 
 @pytest.mark.hub
 def test_the_default_model(capsys):
-    assert main(["--tokens", "4", "--device", "cpu"]) == 0
+    assert main(["--tokens", "2", "--device", "cpu", "--dtype", "float32"]) == 0
     assert "> The sky" in capsys.readouterr().out
 
 
-def test_different_outputs_fail(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("options", [[], ["--train"]])
+def test_different_outputs_fail(options, tmp_path, monkeypatch, capsys):
     def spoil(model):
-        model.model.norm.variance_epsilon = 1.0
+        norm = hf_fastnorm.patch_model(model).model.norm
+        norm.register_forward_hook(lambda norm, _, output: output * (2 if norm._fastnorm.active else 1))
         return model
 
     small_model("llama").save_pretrained(tmp_path)
-    monkeypatch.setattr(demo, "patch_model", spoil)
-    assert main([str(tmp_path), "--tokens", "2"]) == 1
+    monkeypatch.setattr(check, "patch_model", spoil)
+    assert main([str(tmp_path), "--tokens", "2", *options]) == 1
     assert "Outputs: DIFFERENT" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("fault", ["no such folder", "empty", "broken weights", "takes images"])
+@pytest.mark.parametrize("fault", ["no such folder", "empty", "broken weights", "a file"])
 def test_a_model_that_cannot_be_loaded_gets_one_line(fault, tmp_path, capsys):
-    if fault == "broken weights":
+    if fault in ("broken weights", "a file"):
         small_model("llama").save_pretrained(tmp_path)
         (tmp_path / "model.safetensors").write_bytes(b"not weights")
-    elif fault == "takes images":
-        AutoModel.from_config(ViTConfig(hidden_size=24, num_hidden_layers=1)).save_pretrained(tmp_path)
     capsys.readouterr()
-    assert main([str(tmp_path / "missing" if fault == "no such folder" else tmp_path)]) == 2
+    assert main([str(tmp_path / {"no such folder": "missing", "a file": "config.json"}.get(fault, ""))]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"hf-fastnorm: cannot load {tmp_path}")
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.split() == ["hf_fastnorm", importlib.metadata.version("hf_fastnorm")]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +227,9 @@ def test_random_architectures_have_their_published_size(name, millions):
         (["--random", "gpt-9"], "invalid choice"),
         (["--tokens", "0"], "positive integer"),
         (["--device", "abacus"], "cannot use abacus"),
+        (["--batch", "-1"], "positive integer"),
+        (["run"], "name a script"),
+        (["run", "--fuse", "norms", "script.py"], "takes some of"),
         (["bench", "everything"], "no part is called"),
         (["bench", "--json", "no/such/folder.json"], "folder that exists"),
         (["bench", "--plot", "chart.txt"], "--plot takes"),
@@ -80,55 +239,3 @@ def test_bad_arguments(arguments, words, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert words in capsys.readouterr().err
-
-
-def test_the_benchmark_writes_what_it_prints(tmp_path, capsys):
-    path = tmp_path / "results.json"
-    assert main(["bench", "serving", "--only", "RMSNormQuant*", "--device", "cpu", "--json", str(path)]) == 0
-    printed, written = capsys.readouterr().out, json.loads(path.read_text())
-    assert written["versions"]["torch"] == torch.__version__ and written["hardware"]["cpu"]
-    assert {name: entry["identical"] for name, entry in written["cases"][0]["contenders"].items()} == {
-        "stock": True,
-        "ours": True,
-        "copy": None,
-    }
-    assert main(["bench", "--load", str(path), "--plot", str(tmp_path / "chart.png")]) == 0
-    assert capsys.readouterr().out == printed
-    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_benchmark_checks_outputs_and_takes_turns():
-    order = []
-
-    def contender(name, value):
-        return lambda call: order.append(name) or torch.tensor(value)
-
-    contenders = {"stock": contender("s", 1.0), "ours": contender("o", 1.0), "peer": contender("p", 1.5)}
-    measured = timing.measure(timing.Case(contenders, timing.wall_clock(warm_ups=0), rounds=12))
-    assert [entry["identical"] for entry in measured.values()] == [True, True, False]
-    checks, *rounds = ("".join(order[first : first + 3]) for first in range(0, len(order), 3))
-    assert checks == "sop" and [sorted(each) for each in rounds] == [sorted("sop")] * 12
-    assert rounds[1::2] == [each[::-1] for each in rounds[::2]]
-    assert {each[1] for each in rounds} == set("sop")
-
-
-def test_stored_results_of_format_1_open():
-    """Never write this file again: it stands for what users have stored. Its numbers are made up."""
-    assert (
-        "| a case | 2 µs ±25% | 6 µs ±17%, **4.00x** | 4 µs ±0%, **2.00x** ≠ | 1 µs ±0%, **50.0%** |"
-        in results.markdown(results.load(STORED))
-    )
-
-
-@pytest.mark.parametrize(
-    ("content", "words"), [("", "not a results file"), ("[1]", "not a results file"), ('{"format": 2}', "newer")]
-)
-def test_other_files_are_refused(content, words, tmp_path, capsys):
-    (tmp_path / "file.json").write_text(content)
-    assert main(["bench", "--load", str(tmp_path / "file.json")]) == 2
-    assert words in capsys.readouterr().err
-
-
-def test_the_documented_figures_are_those_of_the_committed_results():
-    expected = [results.markdown(results.load(path)) for path in sorted((ROOT / "docs" / "benchmarks").glob("*.json"))]
-    assert expected and all(text in (ROOT / "docs" / "figures.md").read_text(encoding="utf-8") for text in expected)
