@@ -127,9 +127,9 @@ def _show_speed(models: dict[str, Any], work: Work) -> None:
     with _progress("Timing", 2 * pairs) as progress:
         samplers = {name: _counting(clock(_called_on(work, model)), progress) for name, model in models.items()}
         time_in_turn(samplers, pairs, times)
-    theirs, ours = (duration(statistics.median(times[name]["microseconds"])) for name in (STOCK, OURS))
     speed = speed_over({"contenders": times}, OURS, STOCK)
-    print(f"Speed: {speed:.2f}x stock ({ours} against {theirs}; medians of {pairs} interleaved pairs)", flush=True)
+    theirs = duration(statistics.median(times[STOCK]["microseconds"]))
+    print(f"Speed: {speed:.2f}x stock, which takes {theirs} (median of {pairs} interleaved pairs)", flush=True)
 
 
 def _called_on(work: Work, model: Any) -> Callable[[int], Any]:

@@ -72,7 +72,7 @@ class _Saved:
         if tensor.requires_grad != self._requires_grad:
             tensor.requires_grad_(self._requires_grad)
         if tensor.is_leaf:
-            tensor.grad = self._grad and self._grad.restore()
+            tensor.grad = None if self._grad is None else self._grad.restore()
         return tensor
 
 
