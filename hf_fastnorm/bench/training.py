@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import importlib.util
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -20,6 +21,7 @@ from .operations import Cases
 from .timing import OURS, STOCK, Case, measure, wall_clock
 
 LORA_RANK = 16
+OUT_OF_MEMORY = re.compile("out of memory|alloc", re.IGNORECASE)  # cuBLAS and cuDNN have errors of their own for it
 
 Entries = dict[str, dict[str, Any]]
 
@@ -71,7 +73,7 @@ def _training_case(name: str, shape: tuple[int, int], device: torch.device, lora
     }
     tokens = random_tokens(*shape, device)
     work = {key: partial(step, tokens) for key, step in steps.items()}
-    entries = measure(Case(dict(work), wall_clock(warm_ups=0 if lora else 1), 5 if lora else 9, measures_memory=on_gpu))
+    entries = measure(Case(dict(work), wall_clock(warm_ups=0 if lora else 1), 9 if on_gpu and not lora else 5, measures_memory=on_gpu))
 
     for key, entry in entries.items():
         if not on_gpu:
@@ -107,7 +109,9 @@ def _fits(step: Callable[[Tensor], Tensor], length: int, device: torch.device, b
     _release_memory()
     try:
         step(random_tokens(batch, length, device))
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not OUT_OF_MEMORY.search(str(error)):
+            raise
         return False
     return True
 

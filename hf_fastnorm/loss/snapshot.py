@@ -35,7 +35,8 @@ def _may_share(logits: Tensor) -> bool:
     maker = (logits if logits._base is None else logits._base).grad_fn
     if maker is None or isinstance(maker, BackwardCFunction) or not logits.untyped_storage().resizable():
         return False
-    # On a GPU torch would make the copy on the default stream, whichever is current.
-    return logits.is_cpu or (
-        logits.is_cuda and torch.cuda.current_stream(logits.device) == torch.cuda.default_stream(logits.device)
-    )
+    if not logits.is_cuda:
+        return logits.is_cpu
+    # Torch would make the copy on the current device, and on its default stream, whichever stream is current.
+    is_current = logits.device.index == torch.cuda.current_device()
+    return is_current and torch.cuda.current_stream() == torch.cuda.default_stream()

@@ -58,7 +58,9 @@ def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) 
             targets = Targets() if is_whole else _targets(module, wishes, norms, activations)
             if "loss" in wishes.kinds and (not is_whole or _predicts_tokens(module)):
                 targets = targets._replace(losses=_losses(module))
-            if sites_of(type(module), targets) and not _why_untouchable(module, excluded):
+            # Accelerate's wrapper around an earlier patch's `forward` finds the new patch.
+            is_untouchable = module in excluded if is_whole else _why_untouchable(module, excluded)
+            if not is_untouchable and sites_of(type(module), targets):
                 chosen[module] = Settings(Role.BLOCK, wishes.options, targets, wishes.replace_hub_kernels)
                 for child in _activations_in_regions(module, targets) if wishes.replace_hub_kernels else ():
                     chosen.setdefault(child, Settings(Role.OWN_CODE))
