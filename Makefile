@@ -1,11 +1,11 @@
-# Every target sets up .venv by itself, with the versions in constraints.txt.
+# Every target sets up what it needs by itself, with the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
 SOURCES := setup.cfg setup.py constraints.txt $(wildcard csrc/cpu/* csrc/host/*)
 # The tests that meet Transformers. They run on its oldest supported version too.
 PATCHING_TESTS := $(addprefix tests/test_,$(addsuffix .py,models model_types recognition fusion patching attaching \
-	rotary rotary_with_norms activations outline))
+	rotary rotary_with_norms activations outline choosing_regions loss_in_models cli verify))
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	--kernel-name 'regex=^(fastnorm_program|column_sums)$$'
 
@@ -21,8 +21,8 @@ test-oldest: .venv/dev .venv/oldest
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/pytest -p xdist --quiet --numprocesses auto --maxprocesses 8 -m "not hub" $(PATCHING_TESTS)
 
-test-packages: .venv/dev
-	.ci/check-packages $(BIN)/python
+test-packages:
+	PYTHON=$(PYTHON) .ci/check-packages
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -62,5 +62,5 @@ $(BIN)/python:
 	touch $@ .venv/base
 
 .venv/oldest: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.1 \
-		requests==2.34.2 urllib3==2.7.0 certifi charset-normalizer
+	$(BIN)/python -m pip install --quiet --no-deps $(PIP_OPTIONS) --target $@ transformers==4.57.6 \
+		huggingface-hub==0.36.2 tokenizers==0.22.1 requests==2.34.2 urllib3==2.7.0 certifi charset-normalizer

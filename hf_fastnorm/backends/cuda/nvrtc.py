@@ -31,7 +31,7 @@ def headers() -> dict[str, str]:
     package = Path(__file__).parents[2]
     # Inside the package when installed, beside it in a checkout.
     root = package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
-    return {path.name: path.read_text() for path in sorted(root.glob("cuda/*.cu*"))}
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(root.glob("cuda/*.cu*"))}
 
 
 def _library() -> Any:
