@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -28,6 +29,32 @@ def test_the_benchmark_writes_what_it_prints(tmp_path, capsys):
     assert main(["bench", "--load", str(path), "--plot", str(tmp_path / "chart.png")]) == 0
     assert capsys.readouterr().out == printed
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_chart_shows_speed_bits_and_the_first_call(tmp_path):
+    import matplotlib
+
+    def case(part, name, **others):
+        stock = {"identical": True, "microseconds": [6e6]}
+        return {
+            "part": part,
+            "name": name,
+            "contenders": {"stock": stock, "ours": {**stock, "microseconds": [4e6]}, **others},
+        }
+
+    peer = {"identical": False, "microseconds": [2e6], "first_call_microseconds": 39e6}
+    found = results.load(STORED)
+    found["cases"] += [
+        case("models", "tiny, decode 16 tokens"),
+        case("training", "tiny, AdamW step 1 x 8", peer=peer),
+        case("startup", "tiny, patch and first generate()"),
+    ]
+    results.save(found, tmp_path / "file.json")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        assert main(["bench", "--load", str(tmp_path / "file.json"), "--plot", str(tmp_path / "chart.svg")]) == 0
+    texts = set(re.findall(r">([^<]+)</text>", (tmp_path / "chart.svg").read_text(encoding="utf-8")))
+    assert {"Decoding", "Training", "1.50x hf_fastnorm", "3.00x peer", "yes", "no", "4.0 s", "39.0 s"} <= texts
+    assert not {"Prefill", "a case"} & texts
 
 
 def test_the_benchmark_checks_outputs_and_takes_turns():

@@ -1,4 +1,4 @@
-"""One chart from the benchmark's JSON."""
+"""One chart from the benchmark's JSON: each contender's speed, whether it gives stock's bits, and its first call."""
 
 from __future__ import annotations
 
@@ -8,44 +8,85 @@ from typing import Any
 from .results import Results, describe_machine, speed_over
 from .timing import LIMITS, OURS, STOCK
 
-COLOURS = {
-    OURS: "#0b6e4f",
-    "Liger": "#e08e0b",
-    "F.rms_norm": "#7a8fb8",
-    "torch.compile": "#b86a8f",
-    "no norms": "#cccccc",
-}
+Case = dict[str, Any]
+
+COLOURS = {OURS: "#0b6e4f", "Liger": "#e08e0b", "F.rms_norm": "#7a8fb8", "torch.compile": "#b86a8f"}
+WORKLOADS = {
+    "Decoding": "decode",
+    "Prefill": "prefill",
+    "Training": " step",
+    "Encoding": "bert",
+}  # by a word in the name
+
+BAR_INCHES, GAP = 0.17, 0.6  # the gap between two cases is in bars
+BITS_COLUMN, FIRST_CALL_COLUMN = 1.07, 1.2  # in widths of the axes
 
 
 def plot(results: Results, path: Path) -> None:
-    """Speed over stock: of the models if they were measured, else of every case."""
+    """Of whole models if they were measured, else of every case."""
     from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
 
-    cases = [case for case in results["cases"] if case["part"] == "models"] or results["cases"]
-    names = [name for name in dict.fromkeys(name for case in cases for name in case["contenders"]) if name != STOCK]
-    colours = {name: COLOURS.get(name, f"C{index}") for index, name in enumerate(names)}
-    figure = Figure(figsize=(9, 1.2 + 0.13 * len(cases) * (len(names) + 1)), layout="constrained")
-    axes: Any = figure.subplots()
-    height = 0.85 / max(len(names), 1)
-    for row, case in enumerate(cases):
-        for place, name in enumerate(name for name in names if name in case["contenders"]):
-            speed, differs = speed_over(case, name, STOCK), case["contenders"][name]["identical"] is False
-            bars = axes.barh(
-                row + place * height, speed, height, color=colours[name], hatch="////" * differs, edgecolor="white"
-            )
-            axes.bar_label(
-                bars, [f"{speed:.2f}x"], padding=2, fontsize=7, fontweight="bold" if name == OURS else "normal"
-            )
-    axes.set_yticks([row + 0.425 - height / 2 for row in range(len(cases))], [case["name"] for case in cases])
-    axes.invert_yaxis()
+    of_models = _by_workload(results["cases"])
+    panels = of_models or {"": results["cases"]}
+    heights = [sum(len(_rivals(case)) + GAP for case in cases) for cases in panels.values()]
+    figure = Figure(figsize=(9, 0.7 + BAR_INCHES * sum(heights) + 0.6 * len(panels)), layout="constrained")
+    column: Any = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (title, cases) in zip(column, panels.items(), strict=True):
+        _draw_panel(axes, title, cases, results)
+    weights = "Random weights. " if of_models else ""
+    figure.supxlabel(f"Times as fast as stock (the line). {weights}\n{describe_machine(results)}", fontsize=8)
+    figure.savefig(path, dpi=120, bbox_inches="tight")
+
+
+def _by_workload(cases: list[Case]) -> dict[str, list[Case]]:
+    whole = [case for case in cases if case["part"] in ("models", "training")]
+    found = {title: [case for case in whole if word in case["name"]] for title, word in WORKLOADS.items()}
+    return {title: each for title, each in found.items() if each}
+
+
+def _rivals(case: Case) -> list[str]:
+    return sorted(case["contenders"].keys() - {STOCK}, key=lambda name: (name != OURS, name in LIMITS, name.lower()))
+
+
+def _draw_panel(axes: Any, title: str, cases: list[Case], results: Results) -> None:
+    place, middles = 0.0, []
+    for case in cases:
+        names = _rivals(case)
+        middles.append(place + (len(names) - 1) / 2)
+        for offset, name in enumerate(names):
+            _draw_bar(axes, place + offset, case, name, _first_call(results, case, name))
+        place += len(names) + GAP
+    axes.set_yticks(middles, [case["name"].replace(", ", "\n", 1) for case in cases], fontsize=8, parse_math=False)
+    axes.set_ylim(place - GAP - 0.3, -0.7)
+    axes.set_xlim(0, 1.35 * max(1, *(speed_over(case, name, STOCK) for case in cases for name in _rivals(case))))
     axes.axvline(1, color="black", linewidth=0.8)
+    axes.tick_params(labelsize=8, left=False)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Speed over stock\n{describe_machine(results)}", fontsize=8)
-    labels = {
-        name: "hf_fastnorm" if name == OURS else f"{name} (the limit)" if name in LIMITS else name for name in names
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold", pad=3)
+    for column, heading in ((BITS_COLUMN, "Same bits"), (FIRST_CALL_COLUMN, "First call")):
+        axes.text(column, 1.01, heading, transform=axes.transAxes, ha="center", va="bottom", fontsize=8, color="grey")
+
+
+def _draw_bar(axes: Any, place: float, case: Case, name: str, first_call: float | None) -> None:
+    speed, identical = speed_over(case, name, STOCK), case["contenders"][name]["identical"]
+    hatch = "////" if identical is False else ""
+    axes.barh(place, speed, 0.95, color=COLOURS.get(name, "#aaaaaa"), hatch=hatch, edgecolor="white")
+    style = {"va": "center", "fontsize": 8, "fontweight": "bold" if name == OURS else "normal", "parse_math": False}
+    label = "hf_fastnorm" if name == OURS else f"{name} (the limit)" if name in LIMITS else name
+    axes.annotate(f"{speed:.2f}x {label}", (max(speed, 1), place), (3, 0), textcoords="offset points", **style)
+    cells = {
+        BITS_COLUMN: {True: "yes", False: "no", None: ""}[identical],
+        FIRST_CALL_COLUMN: "" if first_call is None else f"{first_call / 1e6:.1f} s",
     }
-    handles = [Patch(color=colours[name], label=labels[name]) for name in names]
-    handles.append(Patch(facecolor="grey", edgecolor="white", hatch="////", label="changes the outputs"))
-    figure.legend(handles=handles, frameon=False, loc="outside upper center", ncols=len(handles), fontsize=8)
-    figure.savefig(path, dpi=120)
+    for column, text in cells.items():
+        axes.text(column, place, text, transform=axes.get_yaxis_transform(), ha="center", **style)
+
+
+def _first_call(results: Results, case: Case, name: str) -> float | None:
+    """In microseconds. The `startup` part measures it too, for decoding."""
+    if (own := case["contenders"][name].get("first_call_microseconds")) or "decode" not in case["name"]:
+        return own
+    for other in results["cases"]:
+        if other["part"] == "startup" and other["name"].split(",")[0] == case["name"].split(",")[0]:
+            return other["contenders"].get(name, {}).get("microseconds", [None])[0]
+    return None

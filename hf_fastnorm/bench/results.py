@@ -161,6 +161,8 @@ def _cell(case: dict[str, Any], name: str) -> str:
         if name != OURS:
             speed = speed_over(case, OURS, name)
             text += f", **{speed:.1%}**" if name in LIMITS else f", **{speed:.2f}x**"
+    if "first_call_microseconds" in entry:
+        text += f", first call {entry['first_call_microseconds'] / 1e6:.1f} s"
     if "peak_bytes" in entry:
         text += f", {entry['peak_bytes'] / 2**30:.1f} GiB"
     if "largest_batch" in entry:
