@@ -148,6 +148,40 @@ def test_compare_reads_text_and_numbers(stock, patched, size):
     assert (verdict.first_difference, verdict.max_abs_diff) == (f"result[0].answer: {stock!r} became {patched!r}", size)
 
 
+def test_compare_puts_back_a_flag_together_with_what_it_stands_for():
+    """Transformers installs hooks at the first call that asks for hidden states, and notes that it has."""
+    model = small_model("llama")
+    assert compare(model, lambda model: model(tokens(), output_hidden_states=True).hidden_states).stock_repeats
+    assert len(model(tokens(), output_hidden_states=True).hidden_states) == 3
+
+
+def test_compare_takes_work_that_adds_and_merges_an_adapter():
+    peft = pytest.importorskip("peft")
+
+    def work(model):
+        adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False))
+        adapted(tokens(), labels=tokens()).loss.backward()
+        adapted.merge_adapter()
+
+    model = small_model("llama")
+    before = copy.deepcopy(model.state_dict())
+    verdict = compare(model, work)
+    assert verdict.identical and verdict.stock_repeats and verdict.kernel_calls
+    assert list(model.state_dict()) == list(before) and all(each.requires_grad for each in model.parameters())
+    assert_same(list(model.state_dict().values()), list(before.values()))
+
+
+def test_compare_puts_back_a_sparse_gradient():
+    def work(model):
+        model(tokens()).square().sum().backward()
+
+    model = nn.Sequential(nn.Embedding(40, 8, sparse=True), nn.LayerNorm(8))
+    work(model)
+    before = model[0].weight.grad.to_dense()
+    assert compare(model, work).identical
+    assert_same(model[0].weight.grad.to_dense(), before)
+
+
 def test_work_that_fails_or_gives_nothing_leaves_the_model_as_it_was():
     def fail(norm):
         norm.weight.data.zero_()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import reprlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -39,7 +40,9 @@ def leaves_in(value: Any, path: str, enclosing: frozenset[int] = frozenset()) ->
     elif hasattr(value, "__array_interface__"):  # an image
         yield from leaves_in(np.asarray(value), path, enclosing)
     elif id(value) not in enclosing and not isinstance(value, nn.Module | type | ModuleType):
-        if isinstance(value, list | tuple):
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=repr)
+        if isinstance(value, list | tuple | deque):
             parts = {f"{path}[{index}]": part for index, part in enumerate(value)}
         else:
             fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})

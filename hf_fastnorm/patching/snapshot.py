@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from numbers import Number
 from typing import Any
@@ -11,51 +12,66 @@ from torch import Tensor, nn
 
 from ..bits import same_bits
 
+_CONTAINERS = (dict, OrderedDict, list, set)
+
 
 class Snapshot:
-    """Weights, buffers, gradients, training flags, and the attributes that hold a number, a string or a tensor.
+    """Weights, gradients, and each module's plain attributes, with its tables of hooks, buffers and submodules.
 
-    Hooks and the choice of submodules and parameters are left out: FSDP and offloading change those by themselves,
-    and keep records that must go on agreeing with them.
+    Those belong together: a flag says that a hook is installed, a list that an adapter is merged into a weight.
+    The table of parameters is left out. FSDP and offloading swap its entries, and keep records of that elsewhere.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._modules = {each: (type(each), _plain_attributes(each), dict(each._buffers)) for each in model.modules()}
+        self._modules = [_SavedModule(each) for each in model.modules()]
         named = {name: tensor for name, tensor in _named_tensors(model) if not tensor.is_meta}
         crowded = _devices_without_room(list(named.values()))
-        self._tensors = {name: _Saved(tensor, tensor.device in crowded) for name, tensor in named.items()}
+        self._tensors = {name: _SavedTensor(tensor, tensor.device in crowded) for name, tensor in named.items()}
 
     def changes(self) -> Iterator[tuple[str, Tensor]]:
-        """The gradients, and the weights and buffers that are no longer as they were."""
+        """The gradients, and the weights and buffers that are new or no longer as they were."""
         for name, tensor in _named_tensors(self._model):
             saved = self._tensors.get(name)
             if tensor.is_leaf and tensor.grad is not None:
                 yield f"the gradient of {name}", tensor.grad
-            if saved is not None and not tensor.is_meta and not saved.equals(tensor):
+            if not tensor.is_meta and (saved is None or not saved.equals(tensor)):
                 yield name, tensor
 
     def restore(self) -> None:
-        for module, (cls, attributes, buffers) in self._modules.items():
-            if type(module) is not cls:  # a lazy module has taken shape, and cannot go back
-                continue
-            if module.training != attributes["training"]:
-                module.train(attributes["training"])  # Transformers also swaps its Hub kernels there
-            for name in _plain_attributes(module).keys() - attributes.keys():
-                del vars(module)[name]
-            vars(module).update(attributes)
-            module._buffers.update(buffers)
-        for saved in self._tensors.values():
-            saved.restore()
+        for module in self._modules:
+            module.restore()
+        for tensor in self._tensors.values():
+            tensor.restore()
 
 
-class _Saved:
+class _SavedModule:
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._class, self._attributes = module, type(module), _plain_attributes(module)
+        self._contents = [(each, each.copy()) for each in self._attributes.values() if type(each) in _CONTAINERS]
+
+    def restore(self) -> None:
+        module = self._module
+        if type(module) is not self._class:  # a lazy module has taken shape, and cannot go back
+            return
+        if module.training != self._attributes["training"]:
+            module.train(self._attributes["training"])  # Transformers also swaps its Hub kernels there
+        for name in _plain_attributes(module).keys() - self._attributes.keys():
+            del vars(module)[name]
+        vars(module).update(self._attributes)
+        for container, contents in self._contents:
+            if _identities(container) != _identities(contents):
+                container.clear()
+                (container.extend if type(container) is list else container.update)(contents)
+
+
+class _SavedTensor:
     def __init__(self, tensor: Tensor, on_host: bool) -> None:
         self._tensor, self._device, self._requires_grad = tensor, tensor.device, tensor.requires_grad
         self._is_plain = type(tensor.data) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
         self._values = tensor.data.to("cpu", copy=True) if on_host and self._is_plain else tensor.data.clone()
         self._version = _version(tensor)
-        self._grad = _Saved(tensor.grad, on_host) if tensor.is_leaf and tensor.grad is not None else None
+        self._grad = _SavedTensor(tensor.grad, on_host) if tensor.is_leaf and tensor.grad is not None else None
 
     def equals(self, tensor: Tensor) -> bool:
         if not self._is_plain:  # a sharded or quantised weight may have no way to compare
@@ -66,6 +82,8 @@ class _Saved:
         tensor, values = self._tensor, self._values
         if (tensor.shape, tensor.dtype, tensor.device) != (values.shape, values.dtype, self._device):
             tensor.grad, tensor.data = None, values.to(self._device, copy=True)
+        elif tensor.is_sparse:  # its `data` is no view, so a copy into that would be lost
+            tensor.data = values.clone()
         elif not self.equals(tensor):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data.copy_(values)
@@ -87,7 +105,15 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if isinstance(value, Number | str | Tensor | None)}
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, Number | str | Tensor | None) or (type(value) in _CONTAINERS and name != "_parameters")
+    }
+
+
+def _identities(container: Any) -> list[int]:
+    return [*map(id, container), *map(id, container.values() if isinstance(container, dict) else ())]
 
 
 def _devices_without_room(tensors: list[Tensor]) -> set[torch.device]:
