@@ -16,6 +16,7 @@ def tasks():
         yield task_of(program_of(cuda_programs.add_rms_norm, width), rows, in_place=True)
     for width in (128, 1152, 8192):
         yield task_of(program_of(cuda_programs.summing_gradient, width), 1023)
+    yield task_of(program_of(cuda_programs.summing_gradient, 128), 120_100)  # four chains for each place
     for kind in (cuda_programs.rotary, cuda_programs.normalised_rotary):
         yield task_of(program_of(kind, 128), 301, 75)
         yield task_of(program_of(kind, 128), 301, pitch=131)

@@ -23,7 +23,8 @@ def test_a_neighbours_case_gives_stocks_bits(name, backward, device, monkeypatch
     case = neighbours.case_of(NEIGHBOURS[name], backward, torch.device(device))
     case.rounds = 1
     assert timing.measure(case)["ours"]["identical"]
-    (calls,) = report(*patched).regions.values()
+    found = report(*patched)
+    calls = "".join((found.regions or found.patched).values())
     left_to_torch = name.endswith(("tanh GELU", "exact GELU")) or (backward and re.search("SiLU|GELU", name))
     if device == "cuda" or not left_to_torch:
         assert f"; {device} " in calls and "original code" not in calls

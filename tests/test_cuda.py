@@ -6,7 +6,7 @@ import cuda_programs
 import pytest
 import torch
 from cuda_programs import KINDS, case_of, program_of, task_of
-from random_programs import Case, check, differences
+from random_programs import Case, as_float32, check, differences
 
 from hf_fastnorm.backends import cuda, native, selfcheck
 from hf_fastnorm.backends.cuda import order
@@ -39,11 +39,27 @@ def test_two_jobs_share_a_launch_if_their_orders_agree(rows, launches):
     selfcheck.require_equal(cuda.build(task), task)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(1023, 128), (5000, 1152), (2048, 8192)])
+@pytest.mark.parametrize(("rows", "width"), [(1023, 128), (5000, 1152), (2048, 8192), (120_100, 128), (17_001, 1024)])
 def test_column_sums(rows, width, dtype):
     task = task_of(program_of(cuda_programs.summing_gradient, width, dtype), rows)
     check(cuda, case_of(task))
     selfcheck.require_equal(cuda.build(task), task)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("operation", ["add", "sub", "mul"])
+def test_any_16_bit_value_with_a_number(operation, dtype):
+    """Numbers that the dtype holds exactly take other instructions than those that it does not."""
+
+    def both_ways(w):
+        x, number = w.load(w.input()), w.constant()
+        w.result(w.step(operation, x, number), w.step(operation, number, x))
+
+    task, (x, result) = case_of(task_of(program_of(both_ways, 256, dtype), 256))
+    x.view(torch.int16).copy_(torch.arange(-(2**15), 2**15))
+    for number in (0.5, -0.0, 3.0, 255.0, 257.0, 2049.0, 2.0**-24, 2.0**-25, 2.0**-133, 65504.0, 65536.0, 0.1):
+        job = task.jobs[0]._replace(constants=(as_float32(number),))
+        check(cuda, Case(task._replace(jobs=(job,)), [x, result]))
 
 
 def test_many_tables_that_are_broadcast():

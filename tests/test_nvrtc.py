@@ -1,6 +1,7 @@
 """The CUDA back end as far as it goes without a GPU: blueprints, source, and compiling for every architecture."""
 
 import itertools
+import math
 
 import cuda_programs
 import pytest
@@ -59,7 +60,7 @@ def test_every_kind_compiles(compiles, architecture):
         (cuda_programs.summing_gradient, (4096, 1024)),
         (every_function, (1, 2)),
     ]
-    assert compiles(column_sums.SOURCE, architecture)
+    assert compiles(column_sums.source(2), architecture)
     for (kind, (rows, width)), dtype in zip(cases, itertools.cycle(FLOAT_DTYPES)):
         assert compiles(source(blueprint_of(task_of(program_of(kind, width, dtype), rows))), architecture)
 
@@ -77,7 +78,7 @@ def test_random_programs_compile_and_take_the_packed_arguments(compiles, seed):
 
 def test_an_unknown_architecture_names_the_cause(compiles):
     with pytest.raises(BackendFailure, match="NVRTC cannot compile for sm_999"):
-        compiles(column_sums.SOURCE, "sm_999")
+        compiles(column_sums.source(2), "sm_999")
 
 
 def test_every_launch_shape_meets_the_kernels_assumptions():
@@ -116,6 +117,21 @@ def test_the_narrowest_value_waits_in_registers():
     first, last = stages_of(w.program(), resident=True, holds_shared=False)
     assert first.held == (0, 1, total) and [store.step for store in first.stores] == [total]
     assert last.held == ()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_only_numbers_that_16_bits_hold_are_applied_in_pairs(dtype):
+    task = task_of(program_of(lambda w: w.result(w.step("mul", w.load(w.input()), w.constant())), 64, dtype), 8)
+    near_ends = [
+        sign * size * 2.0**power
+        for sign in (1, -1)
+        for size in (1, 3, 255, 257, 2047, 2049)
+        for power in (-134, -133, -25, -24, 0, 5, 6, 116)
+    ]
+    for number in (0.0, 0.1, math.nan, *near_ends):
+        blueprint = blueprint_of(task._replace(jobs=(task.jobs[0]._replace(constants=(number,)),)))
+        is_exact = torch.tensor(number, dtype=torch.float64).to(dtype).item() == number
+        assert ("repeat<" in source(blueprint)) == is_exact, number
 
 
 def test_division_by_multiplication():

@@ -1,22 +1,30 @@
 // The first half of a sum down the columns, in eager's order. column_sums.cu is the second.
 //
-// Eager adds row r to running sum r % chains. So the grid has a place for only that many rows, and the threads in
-// each place work through one chain of rows.
+// Eager adds row r to running sum r % chains, and each of its threads then adds up four such sums. The grid has a
+// place for each chain, or for each of those threads: place p then works through chains p, p + places, and so on.
 #pragma once
 
 #include "row_sum.cuh"
 
-inline unsigned chain_count() { return gridDim.x * kRowsPerBlock; }
-
 template <int Width>
 class Chain {
  public:
+  // Calls visit(row, next) for this place's rows. The slot gets one row of sums for each place.
   template <class Visit>
-  static void for_each_row(const Arguments& arguments, Visit visit) {
-    const unsigned first = blockIdx.x * kRowsPerBlock;
-    for (unsigned skipped = 0; first + skipped < arguments.jobs[0].rows; skipped += chain_count()) {
-      visit(Row(arguments, skipped));
-      if constexpr (!kFoldsInRegisters && !kStaged) __syncthreads();  // the next row's fold uses the same memory
+  void run(const Arguments& arguments, int slot, Visit visit) {
+    const Job& job = arguments.jobs[0];
+    const unsigned first = blockIdx.x * kRowsPerBlock, place = first + row_in_block();
+    const bool has_place = kRowsPerBlock == 1 || place < job.places;
+    const auto row_after = [&](unsigned skipped) { return Row(arguments, has_place ? skipped : job.rows); };
+
+    for (unsigned turn = 0; turn < job.chains; turn += job.places) {
+      const unsigned next_turn = turn + job.places < job.chains ? turn + job.places : job.rows;
+      for (unsigned skipped = turn; first + skipped < job.rows; skipped += job.chains) {
+        const unsigned next = skipped + job.chains;
+        visit(row_after(skipped), row_after(first + next < job.rows ? next : next_turn));
+        if constexpr (!kFoldsInRegisters && !kStaged) __syncthreads();  // the next row's fold uses the same memory
+      }
+      if (has_place) finish(Row(arguments), Span<float32>(job.data[slot] + 1ull * place * Width * sizeof(float)), turn);
     }
   }
 
@@ -25,15 +33,15 @@ class Chain {
     if (row.exists) for_each_vector<Width>(row, [&](Place at) { running_[at.step] += terms(at).floats(); });
   }
 
-  // The slot has one row for each chain.
-  void store(const Arguments& arguments, int slot) const {
-    const unsigned long long chain = blockIdx.x * kRowsPerBlock + row_in_block();
-    const Span<float32> sums(arguments.jobs[0].data[slot] + chain * Width * sizeof(float));
-    for_each_vector<Width>(Row(arguments), [&](Place at) {
+ private:
+  // The earlier chains' total waits in memory, since registers are short.
+  void finish(const Row& row, Span<float32> sums, bool has_earlier) {
+    if (has_earlier) add(row, [&](Place at) { return sums.load(at); });
+    for_each_vector<Width>(row, [&](Place at) {
       sums.store(at, Vector<float32>::of_values([&](int i) { return running_[at.step].at[i]; }));
+      running_[at.step] = {};
     });
   }
 
- private:
   Floats running_[kSteps<Width>] = {};
 };

@@ -119,6 +119,13 @@ struct Same<A, A> {
   using Yes = void;
 };
 
+template <int Bytes>
+struct Narrow {};
+template <>
+struct Narrow<2> {
+  using Yes = void;
+};
+
 PAIRED(add, float16, "add.rn.f16x2")
 PAIRED(sub, float16, "sub.rn.f16x2")
 PAIRED(mul, float16, "mul.rn.f16x2")
@@ -127,6 +134,17 @@ PAIRED(add, bfloat16, "add.rn.bf16x2")
 PAIRED(sub, bfloat16, "sub.rn.bf16x2")
 PAIRED(mul, bfloat16, "mul.rn.bf16x2")
 #endif
+
+// In 16 bits torch rounds after each step of these two, so they can go in pairs as well.
+template <class Format, class = typename Narrow<Format::kBytes>::Yes>
+Vector<Format> tanh_backward(Vector<Format> grad, Vector<Format> y) {
+  return mul<Format>(grad, sub<Format>(repeat<Format>(1.f), mul<Format>(y, y)));
+}
+
+template <class Format>
+Vector<Format> sigmoid_backward(Vector<Format> grad, Vector<Format> y) {
+  return mul<Format>(mul<Format>(grad, sub<Format>(repeat<Format>(1.f), y)), y);
+}
 
 template <class Format>
 Vector<Format> neg(Vector<Format> a) {

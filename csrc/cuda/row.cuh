@@ -1,6 +1,8 @@
 // A kernel's arguments, and which row of them a thread works on.
 #pragma once
 
+#include "overlap.cuh"
+
 // One of a job's levels: a digit of the row number. Dividing by its size is a multiplication and a shift.
 struct Level {
   unsigned size, multiplier, shift;
@@ -15,6 +17,7 @@ struct Job {
   Index row_strides[kLevels][kSlots];
   Index column_strides[kReadsColumnStrides ? kSlots : 1];
   unsigned rows, blocks;
+  unsigned chains, places;  // of a column sum (chains.cuh)
   float mean_factor;
   float constants[kConstants ? kConstants : 1];
   Level levels[kLevels];  // the last varies fastest
@@ -75,16 +78,22 @@ class Row {
     if (leads() && job.data[slot]) *reinterpret_cast<float*>(start(slot)) = value;
   }
 
-  // Has the L2 cache fetch the row that lies `ahead` rows further on, so that memory is busy while a long row is
-  // worked on.
+  // Has the L2 cache fetch this row, so that memory is busy while an earlier one is worked on.
   template <unsigned Bytes>
-  void prefetch(int slot, unsigned ahead) const {
+  void prefetch(int slot) const {
 #if __CUDA_ARCH__ >= 900
-    static_assert(kLevels == 1 && Bytes % 16 == 0);
-    if (thread != 0 || number + ahead >= job.rows) return;
-    const char* address = start(slot) + static_cast<unsigned long long>(ahead) * job.row_strides[0][slot];
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "n"(Bytes)
-                 : "memory");
+    static_assert(Bytes % 16 == 0);
+    if (!exists || number >= job.rows) return;
+    const auto address = __cvta_generic_to_global(start(slot));
+    if constexpr (kThreads < 32) {  // a warp would issue its rows' bulk requests one by one
+#pragma unroll
+      for (unsigned first = 0; first < Bytes; first += 32 * kThreads) {
+        if (const unsigned at = first + 32 * thread; at < Bytes)
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(address + at));
+      }
+    } else if (thread == 0) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "n"(Bytes) : "memory");
+    }
 #endif
   }
 
@@ -93,11 +102,3 @@ class Row {
 
   unsigned digits_[kLevels];
 };
-
-// Lets the next kernel's launch overlap this one. No memory may be touched before this call.
-inline void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}

@@ -73,7 +73,9 @@ auto several(First first, Rest... rest) {
 // so a batch's loads overlap, and those of later batches take no registers yet.
 template <int Width, class Target, class Compute>
 void store(const Row& row, Target target, Compute compute) {
-  if (!row.exists) return;
+  // The compiler would move the weights' early loads behind this branch: 32 x 128 then waits for memory twice.
+  if (!kEarlyWeights && !row.exists) return;
+  static_assert(kResident || !kEarlyWeights);
   if constexpr (kResident) {
     constexpr int kBatch = 16 / kVector;
     decltype(compute(Place{})) results[kSteps<Width>];
@@ -83,7 +85,7 @@ void store(const Row& row, Target target, Compute compute) {
         if (at.step / kBatch == batch) results[at.step] = compute(at);
       });
       for_each_vector<Width>(row, [&](Place at) {
-        if (at.step / kBatch == batch) target.store(at, results[at.step]);
+        if (at.step / kBatch == batch && row.exists) target.store(at, results[at.step]);
       });
     }
   } else {

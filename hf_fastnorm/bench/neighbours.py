@@ -64,6 +64,15 @@ def rotary_on_neighbours(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -
     return query * cos + _swap_neighbours(query) * sin, key * cos + _swap_neighbours(key) * sin
 
 
+def rotary_on_three_axes(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Time, height and width each turn a section of a head."""
+    cos, sin = (
+        torch.cat([section[index % 3] for index, section in enumerate(table.split([16, 24, 24] * 2, dim=-1))], dim=-1)
+        for table in (cos, sin)
+    )
+    return rotary_on_halves(query, key, cos, sin)
+
+
 class HalvesAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         query, key = query.transpose(1, 2), key.transpose(1, 2)
@@ -78,13 +87,27 @@ class NeighboursAttention(nn.Module):
         return query, key
 
 
-class NormedAttention(nn.Module):
+class ThreeAxesAttention(nn.Module):
+    def forward(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        query, key = query.transpose(1, 2), key.transpose(1, 2)
+        query, key = rotary_on_three_axes(query, key, cos, sin)
+        return query, key
+
+
+class _Normed(nn.Module):
     def __init__(self, width: int) -> None:
         from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
         super().__init__()
         self.q_norm, self.k_norm = Qwen3RMSNorm(width, EPS), Qwen3RMSNorm(width, EPS)
 
+
+class HeadNorms(_Normed):
+    def forward(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        return self.q_norm(query).transpose(1, 2), self.k_norm(key).transpose(1, 2)
+
+
+class NormedAttention(_Normed):
     def forward(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         query = self.q_norm(query).transpose(1, 2)
         key = self.k_norm(key).transpose(1, 2)
@@ -97,7 +120,9 @@ class Neighbour(NamedTuple):
     shapes: Sequence[tuple[int, ...]]  # of the inputs that get a gradient
     table_shape: tuple[int, ...] | None = None  # of cos and sin
     liger: Callable[[nn.Module], Callable[..., Any]] | None = None  # Liger's stand-in for that module
-    is_linear: bool = False  # so its backward pass does not read its inputs
+    # How often the backward pass's kernels move tensors of the inputs' size, besides reading the results' gradients.
+    # Most read the inputs and write their gradients.
+    backward_moves: int = 2
 
 
 def activations(values: int) -> dict[str, Neighbour]:
@@ -114,14 +139,18 @@ def activations(values: int) -> dict[str, Neighbour]:
 
 
 def rotary_embeddings(values: int) -> dict[str, Neighbour]:
-    def heads(module: Callable[[], nn.Module], query_heads: int, **others: Any) -> Neighbour:
+    def heads(module: Callable[[], nn.Module], query_heads: int, axes: int = 1, **others: Any) -> Neighbour:
         length = max(values // (8 * query_heads * 128), 1)
-        return Neighbour(module, [(8, length, query_heads, 128), (8, length, 8, 128)], (1, length, 128), **others)
+        table = {0: None, 1: (1, length, 128)}.get(axes, (axes, 1, length, 128))
+        return Neighbour(module, [(8, length, query_heads, 128), (8, length, 8, 128)], table, **others)
 
     return {
-        "rotary on halves": heads(HalvesAttention, 32, liger=peers.liger_rotary, is_linear=True),
-        "rotary on neighbours": heads(NeighboursAttention, 32, is_linear=True),
-        "Q/K norm + rotary": heads(partial(NormedAttention, 128), 16, liger=peers.liger_rotary),
+        "rotary on halves": heads(HalvesAttention, 32, liger=peers.liger_rotary, backward_moves=1),
+        "rotary on neighbours": heads(NeighboursAttention, 32, backward_moves=1),
+        "rotary on three axes": heads(ThreeAxesAttention, 32, axes=3, backward_moves=1),
+        "Q/K norm": heads(partial(HeadNorms, 128), 16, axes=0),
+        # Backward these are two kernels: one writes the gradient between them, and the other reads it.
+        "Q/K norm + rotary": heads(partial(NormedAttention, 128), 16, liger=peers.liger_rotary, backward_moves=4),
     }
 
 
@@ -153,8 +182,8 @@ def case_of(neighbour: Neighbour, backward: bool, device: torch.device) -> Case:
                 graphs.append([function(*leaves, *tables), leaves + parameters, list(map(torch.clone, gradients))])
         return rotating(partial(torch.autograd.grad, retain_graph=True), graphs)
 
-    input_passes = 2 if backward and not neighbour.is_linear else 1
-    moved_bytes = sum(each.nbytes for each in (*input_sets[0] * input_passes, *outputs, *tables))
+    input_moves = neighbour.backward_moves if backward else 1
+    moved_bytes = sum(each.nbytes for each in (*input_sets[0] * input_moves, *outputs, *tables))
     contenders = {name: (backward_pass if backward else forward_pass)(each) for name, each in functions.items()}
     return Case({**contenders, "copy": copying(moved_bytes, device)}, large_size(device)[2])
 

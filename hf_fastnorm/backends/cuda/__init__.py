@@ -11,7 +11,7 @@ from ...errors import Declined
 from ...isolation import isolated
 from ..interface import Job, Kernel, Launch, Task
 from . import column_sums, nvrtc
-from .arguments import Packer
+from .arguments import NO_CHAINS, Chains, Packer
 from .blueprint import blueprint_of
 from .coverage import column_sum_of, supports
 from .launch import Function
@@ -62,15 +62,15 @@ class CudaKernel:
         if self._blueprint.shape.flat_block:  # without statistics, the order of the rows is ours to choose
             jobs = [with_tables_cached(job) for job in jobs]
         if self._summed is None:
-            return self._bind(jobs, [job.rows for job in jobs])
+            return self._bind(jobs)
         (job,) = jobs
-        return column_sums.bind(job, self._summed, self._device, lambda first, chains: self._bind([first], [chains]))
+        return column_sums.bind(job, self._summed, self._blueprint.shape, self._device, self._bind)
 
-    def _bind(self, jobs: Sequence[Job], rows_at_once: Sequence[int]) -> Launch:
+    def _bind(self, jobs: Sequence[Job], chains: Chains = NO_CHAINS) -> Launch:
         blueprint, packer = self._blueprint, self._packer
-        blocks = [blueprint.shape.blocks(rows) for rows in rows_at_once]
+        blocks = [blueprint.shape.blocks(chains.places or job.rows) for job in jobs]
         arguments = b"".join(
-            packer.pack(job, count, mean_factor(job.rows, blueprint.measured_width, blueprint.exact))
+            packer.pack(job, count, mean_factor(job.rows, blueprint.measured_width, blueprint.exact), chains)
             for job, count in zip(jobs, blocks, strict=True)
         )
         pointers = [pointer for number, job in enumerate(jobs) for pointer in packer.pointers(job, number)]

@@ -25,6 +25,16 @@ class Layout(NamedTuple):
         return 0 in self.alignments
 
 
+class Chains(NamedTuple):
+    """The running sums of a column sum, and the places in the grid that work through them (csrc/cuda/chains.cuh)."""
+
+    count: int  # type: ignore[assignment]
+    places: int
+
+
+NO_CHAINS = Chains(0, 0)
+
+
 def layout_of(task: Task) -> Layout:
     alignments, longest = [], 0
     for index, slot in enumerate(task.program.inputs + task.program.results):
@@ -52,9 +62,9 @@ class Packer:
         slots = len(self._slots)
         strides = layout.levels * slots + (slots if layout.reads_column_strides else 1)
         index = "Q" if layout.far else "I"
-        self._job = struct.Struct(f"{8 * slots}x{strides}{index}2If{max(self._constants, 1)}f{3 * layout.levels}I0P")
+        self._job = struct.Struct(f"{8 * slots}x{strides}{index}4If{max(self._constants, 1)}f{3 * layout.levels}I0P")
 
-    def pack(self, job: Job, blocks: int, mean_factor: float) -> bytes:
+    def pack(self, job: Job, blocks: int, mean_factor: float, chains: Chains = NO_CHAINS) -> bytes:
         """One job's part, with null pointers."""
         levels, slots = self._layout.levels, len(self._slots)
         missing = levels - len(job.levels)
@@ -67,7 +77,7 @@ class Packer:
                 strides[levels * slots + index] = operand.column_stride * size
         constants = job.constants[: self._constants] or (0.0,)
         divisions = (field for size in (1,) * missing + job.levels for field in _level(size))
-        return self._job.pack(*strides, job.rows, blocks, mean_factor, *constants, *divisions)
+        return self._job.pack(*strides, job.rows, blocks, *chains, mean_factor, *constants, *divisions)
 
     def pointers(self, job: Job, number: int) -> list[Pointer]:
         start = number * self._job.size

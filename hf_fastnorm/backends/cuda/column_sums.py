@@ -1,13 +1,13 @@
 """The operation "column_sum", in eager's order and without storing its terms.
 
-The program's kernel keeps eager's running sums, one row of them for each "chain" (csrc/cuda/chains.cuh).
+The program's kernel forms eager's running sums, one row of them for each "chain" (csrc/cuda/chains.cuh).
 A second kernel merges them (csrc/cuda/column_sums.cu).
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
 import torch
@@ -20,11 +20,14 @@ from ...program.operations import column_sum
 from ...program.program import Store
 from ..interface import VECTOR_BYTES, Job, Launch, Operand, Pointer, Task
 from . import nvrtc
+from .arguments import Chains
 from .launch import Function
+from .shapes import Shape
 
-SOURCE = '#include "column_sums.cu"\n'
-CHAINS_PER_BLOCK = 16  # of eager's: four threads with four sums each
-QUADS, WORKERS = 8, 64  # as in the kernel
+SUMS_PER_THREAD = 4  # of eager's
+CHAINS_PER_BLOCK = 4 * SUMS_PER_THREAD
+MERGING_THREADS = 512
+BUSY_THREADS = 384  # with fewer on each multiprocessor, memory waits for them
 WIDEST = 8192  # beyond, the running sums do not fit in registers beside the row
 
 
@@ -37,6 +40,14 @@ def eager_chains(rows: int, width: int, device: torch.device) -> int:
         return CHAINS_PER_BLOCK
     filling = min(-(-blocks_wanted // column_blocks), -(-rows_per_thread // 16))
     return CHAINS_PER_BLOCK * max(filling, -(-rows_per_thread // 256))
+
+
+def chains_of(rows: int, width: int, shape: Shape, device: torch.device) -> Chains:
+    """A place takes all four sums of an eager thread, and stores a quarter as much, if all such places run at once."""
+    count = eager_chains(rows, width, device)
+    threads = count // SUMS_PER_THREAD * shape.threads / torch.cuda.get_device_properties(device).multi_processor_count
+    fits = BUSY_THREADS <= threads <= shape.least_blocks * shape.threads * shape.rows_per_block
+    return Chains(count, count // SUMS_PER_THREAD if fits else count)
 
 
 def require_eager_order(task: Task, summed: Store) -> None:
@@ -64,34 +75,42 @@ def _has_eager_order(rows: int, width: int, dtype: torch.dtype, device: torch.de
         for part in terms.split(chains):
             running[: len(part)] += part
         sums = running.new_empty(1, width)
-        _merger(chains, width, 0, device)(running, sums)
+        _merger(Chains(chains, chains), width, 0, device)(running, sums)
         return same_bits(sums, column_sum(terms))
 
 
-def bind(job: Job, summed: Store, device: torch.device, bind_chains: Callable[[Job, int], Launch]) -> Launch:
+def bind(
+    job: Job, summed: Store, shape: Shape, device: torch.device, bind_chains: Callable[[Sequence[Job], Chains], Launch]
+) -> Launch:
     """Both kernels. The first has the running sums in the result's slot, and as its first tensor."""
     slot, width = summed.columns.slot, summed.columns.count
-    chains, result = eager_chains(job.rows, width, device), job.operands[slot]
+    chains, result = chains_of(job.rows, width, shape, device), job.operands[slot]
     operands = [operand._replace(tensor=operand.tensor + 1) for operand in job.operands]
     operands[slot] = Operand(0, 0, result.row_strides, 1)
-    run_chains = bind_chains(job._replace(operands=tuple(operands)), chains)
+    run_chains = bind_chains([job._replace(operands=tuple(operands))], chains)
     merge = _merger(chains, width, result.offset, device)
 
     def launch(*tensors: Tensor) -> bool:
         sums = tensors[result.tensor]
-        running = sums.new_empty((chains, width))
+        running = sums.new_empty((chains.places, width))
         return run_chains(running, *tensors) and merge(running, sums)
 
     return launch
 
 
-def _merger(chains: int, width: int, offset: int, device: torch.device) -> Launch:
+def source(quads: int) -> str:
+    return f'constexpr int kQuads = {quads}, kWorkers = {MERGING_THREADS // quads};\n#include "column_sums.cu"\n'
+
+
+def _merger(chains: Chains, width: int, offset: int, device: torch.device) -> Launch:
+    quads = 2 if width <= 1024 else 8  # narrow rows would leave most of the GPU idle
     pointers = [Pointer(0, 0), Pointer(1, 8, 4 * offset, VECTOR_BYTES - 1)]
-    arguments = struct.pack("16x2i", chains, width // 4)
-    return _function(device).bind(-(-width // (4 * QUADS)), (QUADS, WORKERS), arguments, pointers)
+    stored_sums = chains.places * SUMS_PER_THREAD // chains.count
+    arguments = struct.pack("16x3i0P", chains.count // CHAINS_PER_BLOCK, stored_sums, width // 4)
+    block = quads, MERGING_THREADS // quads
+    return _function(quads, device).bind(-(-width // (4 * quads)), block, arguments, pointers)
 
 
 @cache
-def _function(device: torch.device) -> Function:
-    binary = nvrtc.cubin(SOURCE, nvrtc.architecture(device))
-    return Function.load(binary, "column_sums", device.index)._replace(overlaps=False)
+def _function(quads: int, device: torch.device) -> Function:
+    return Function.load(nvrtc.cubin(source(quads), nvrtc.architecture(device)), "column_sums", device.index)

@@ -17,6 +17,7 @@ from .shapes import Shape
 from .stages import STATISTICS, Pass, Stage, needed, pass_of, stages_of
 
 ENTRY_POINT = "fastnorm_program"
+PAIRED = frozenset({"add", "sub", "mul"})  # 16-bit vectors have instructions of their own for these
 HEADERS = {"row_sum": "row_sum", "row_spread": "moments", "mean_square": "moments"}
 
 
@@ -29,6 +30,9 @@ class Blueprint(NamedTuple):
     order: Order
     measured_width: int  # of the rows that are summed in that order
     exact: bool
+    narrow_scalars: frozenset[tuple[int, torch.dtype]] = (
+        frozenset()
+    )  # steps, with a 16-bit dtype that holds them exactly
     clamp_keeps_zeros: bool = False  # whether this torch's relu(-0) is -0
 
 
@@ -46,8 +50,9 @@ def source(blueprint: Blueprint) -> str:
         body = [
             f"Chain<{summed.columns.count}> chain;",
             "wait_for_previous_kernel();",
-            *_block("chain.for_each_row(arguments, [&](const Row& row) {", body, "});"),
-            f"chain.store(arguments, {summed.columns.slot});",
+            *_block(
+                f"chain.run(arguments, {summed.columns.slot}, [&](const Row& row, const Row& next) {{", body, "});"
+            ),
         ]
     signature = (
         'extern "C" __global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)\n'
@@ -82,6 +87,7 @@ def _settings(blueprint: Blueprint) -> list[str]:
             "bool",
             Flat=bool(shape.flat_block),
             Resident=shape.resident,
+            EarlyWeights=shape.early_weights,
             Exact=blueprint.exact,
             ClampKeepsZeros=blueprint.clamp_keeps_zeros,
             ReadsColumnStrides=layout.reads_column_strides,
@@ -149,12 +155,12 @@ class _Body:
         return lines
 
     def _prefetches(self) -> list[str]:
-        ahead = "chain_count()" if column_sum_of(self._program) else self._blueprint.shape.prefetch_rows
-        layout = self._blueprint.layout
+        layout, ahead = self._blueprint.layout, self._blueprint.shape.prefetch_rows
+        later = "next" if column_sum_of(self._program) else ahead and f"Row(arguments, {ahead})"
         return [
-            f"row.prefetch<{slot.width * slot.dtype.itemsize}>({index}, {ahead});"
+            f"{later}.prefetch<{slot.width * slot.dtype.itemsize}>({index});"
             for index, slot in enumerate(self._program.inputs)
-            if ahead and layout.levels == 1 and not slot.shared and layout.alignments[index] == VECTOR_BYTES
+            if later and not slot.shared and layout.alignments[index] == VECTOR_BYTES
         ]
 
     def _scalar(self, index: int) -> str:
@@ -252,7 +258,14 @@ class _Body:
             return self._load(step.columns)
         if index in self._quotients:
             return f"divide({name(step.inputs[0])})"
-        return f"op::{step.operation}<{_format(step.dtype)}>({', '.join(map(name, step.inputs))})"
+        in_pairs = step.operation in PAIRED and step.width > 1
+        inputs = (
+            f"repeat<{_format(step.dtype)}>(v{each})"
+            if in_pairs and (each, step.dtype) in self._blueprint.narrow_scalars
+            else name(each)
+            for each in step.inputs
+        )
+        return f"op::{step.operation}<{_format(step.dtype)}>({', '.join(inputs)})"
 
     def _load(self, columns: Columns) -> str:
         if columns.count == 1:

@@ -143,7 +143,7 @@ def row_shape(demands: Demands, order: Order, few: bool, aligned: bool, levels: 
         least_blocks = 0
     # Few such rows fit on a multiprocessor, so memory would idle while they are worked on: 94% against 92% at 16384.
     long_chains = demands.finds_moments and demands.width >= 8192 and demands.loads == 1
-    prefetch_rows = PREFETCHED_BYTES // demands.loaded_bytes if long_chains else 0
+    prefetch_rows = PREFETCHED_BYTES // demands.loaded_bytes if long_chains and levels == 1 else 0
     return Shape(vector, threads, rows_per_block, least_blocks=least_blocks, prefetch_rows=prefetch_rows)
 
 
