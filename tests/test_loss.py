@@ -258,7 +258,10 @@ def test_the_gradient_overwrites_logits_only_if_nobody_could_tell(device):
         result.backward()
 
 
-@pytest.mark.parametrize("on_side_stream", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device, on_side_stream",
+    [("cpu", False), *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in (False, True))],
+)
 @pytest.mark.parametrize("edit", [lambda x: x.div_(3), lambda x: x.data.zero_(), lambda x: x.detach()[:, 3].fill_(9)])
 def test_logits_may_be_edited_before_the_backward_pass(edit, on_side_stream, device):
     logits, target = sample(device=device)

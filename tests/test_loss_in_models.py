@@ -326,6 +326,26 @@ def test_no_float32_copy_of_the_logits_is_made(device):
     assert largest[0] >= 4 and largest[1] < 2.5
 
 
+@pytest.mark.parametrize("model_type", ["llama", "bert"])
+def test_the_gradient_takes_the_memory_of_logits_that_are_dropped(model_type, device):
+    model, addresses = patch_model(language_model(model_type, device=device)), []
+
+    def watch(module, args, logits):
+        addresses.append(logits.data_ptr())
+        logits.register_hook(lambda grad: addresses.append(grad.data_ptr()))
+
+    model.get_output_embeddings().register_forward_hook(watch)
+    model(tokens(device), labels=tokens(device)).loss.backward()
+    assert addresses[0] == addresses[1]
+
+
+def test_strict_raises_for_a_loss_that_is_not_served():
+    arguments, tally = (torch.randn(18, 30), tokens().flatten()), Tally(Options(strict=True), Counter())
+    assert_same(call_loss(F.cross_entropy, arguments, {}, tally), F.cross_entropy(*arguments))
+    with pytest.raises(RuntimeError, match=r"strict=True forbids: .*label smoothing"):
+        call_loss(F.cross_entropy, arguments, {"label_smoothing": 0.1}, tally)
+
+
 def test_what_is_patched():
     for options in ({"fuse": ("norm", "rotary", "activation")}, {"exclude": "*"}):
         assert "forward" not in vars(patch_model(language_model(), **options))
@@ -368,6 +388,8 @@ def test_accelerate_wraps_and_unwraps_the_forward():
         accelerator = Accelerator(mixed_precision="bf16", cpu=True)
         stock, patched = map(accelerator.prepare, with_patched_copy(language_model(dtype=torch.float32)))
         assert_same(step(patched), step(stock))
+        assert all_calls(patched, "loss") == served()
+        assert_same(step(patch_model(patched)), step(stock))
         assert all_calls(patched, "loss") == served()
         assert_same(step(unpatch_model(copy.deepcopy(patched))), step(stock))
         assert_same(*(step(accelerator.unwrap_model(each, False)) for each in (patched, stock)))

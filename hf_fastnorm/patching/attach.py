@@ -99,8 +99,9 @@ def _remove(patch: Patch, module: nn.Module, state: dict[str, Any]) -> None:
         if "forward" in displaced:
             state[name] = displaced.pop("forward")
         state.update(displaced)
-    if belongs_to(patch, state.get("_old_forward")):
-        state["_old_forward"] = MethodType(type(module).forward, module)
+    for kept in ("_old_forward", "_original_forward"):  # by accelerate's hooks, and by its mixed precision
+        if belongs_to(patch, state.get(kept)):
+            state[kept] = MethodType(type(module).forward, module)
     for name in [name for name, value in state.items() if belongs_to(patch, value)]:
         del state[name]
 
