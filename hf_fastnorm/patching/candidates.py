@@ -12,10 +12,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from .hub import _GLOBAL_HOOKS
 from .syntax.find import ACTIVATION_NAME
 
 # Any norm's code must name one of these somewhere. Only the trace says whether it is one.
 STATISTIC_NAME = re.compile("norm|rms|mean|sqrt|var|std", re.IGNORECASE)
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_compiled_call_impl")
 
 
 def objection_to(module: nn.Module) -> str | None:
@@ -43,6 +46,18 @@ def objection_to(module: nn.Module) -> str | None:
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     held = {**module._parameters, **module._buffers, **vars(module)}
     return {name: value for name, value in held.items() if isinstance(value, Tensor)}
+
+
+def home_of(function: Any) -> str:
+    """The module that a function was written in. `functools.wraps` copies `__module__`, but not this."""
+    function = getattr(function, "__func__", function)
+    return str(function.__globals__.get("__name__")) if isinstance(function, FunctionType) else ""
+
+
+def runs_only_torchs_code(module: nn.Module) -> bool:
+    """Whether calling it runs a `forward` of torch's and nothing else."""
+    has_hooks = any(getattr(module, name) for name in _HOOKS) or any(_GLOBAL_HOOKS)
+    return not has_hooks and home_of(module.forward).startswith("torch.nn.")
 
 
 def input_parameters(forward: Callable[..., Any]) -> list[bool]:

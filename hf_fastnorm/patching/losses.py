@@ -20,12 +20,11 @@ from torch.utils._pytree import tree_map_only
 from ..errors import Declined
 from ..loss import Tally, cross_entropy, require_plain
 from ..modes import never_compiled
-from .hub import _GLOBAL_HOOKS
+from .candidates import home_of, runs_only_torchs_code
 
 USERS_OWN = "the loss function is the user's own"
 
 _ARGUMENTS = inspect.signature(F.cross_entropy)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_compiled_call_impl")
 _SAME_EITHER_WAY = (Tensor.device.__get__, Tensor.shape.__get__, Tensor.ndim.__get__, Tensor.size, Tensor.dim)  # type: ignore[attr-defined]
 
 
@@ -53,16 +52,16 @@ def _may_be_logits(value: object) -> bool:
 
 def _require_known(function: Any, logits: Tensor | None) -> None:
     """Other people's code could tell the stand-in from a tensor, or hand it to a kernel of its own."""
-    if not _is_torchs(F.cross_entropy):
+    if not home_of(F.cross_entropy).startswith("torch.nn."):
         raise Declined("something has replaced F.cross_entropy")
     if isinstance(function, nn.Module):
-        if type(function) is not nn.CrossEntropyLoss or not _is_torchs(function.forward):
+        if type(function) is not nn.CrossEntropyLoss:
             raise Declined(USERS_OWN)
-        if any(getattr(function, name) for name in _HOOKS) or any(_GLOBAL_HOOKS):
-            raise Declined("the loss has hooks, or is compiled")
+        if not runs_only_torchs_code(function):
+            raise Declined("the loss has hooks or another `forward`")
     elif function is not F.cross_entropy:
         used = list(_with_helpers(function, set()))
-        if not all(_home(each).startswith("transformers.loss.") for each in used):
+        if not all(home_of(each).startswith("transformers.loss.") for each in used):
             raise Declined(USERS_OWN)
         if not any("cross_entropy" in each.__code__.co_names for each in used):
             raise Declined("it is not a cross-entropy")
@@ -71,15 +70,6 @@ def _require_known(function: Any, logits: Tensor | None) -> None:
     if not torch._C._is_torch_function_enabled():
         raise Declined("__torch_function__ is disabled")
     require_plain(logits)
-
-
-def _home(function: Any) -> str:
-    """The module that a function was written in. `functools.wraps` copies `__module__`, but not this."""
-    return str(function.__globals__.get("__name__")) if isinstance(function, FunctionType) else ""
-
-
-def _is_torchs(function: Any) -> bool:
-    return _home(getattr(function, "__func__", function)).startswith("torch.nn.")
 
 
 def _with_helpers(function: Any, seen: set[int]) -> Iterator[Any]:

@@ -11,17 +11,18 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
 from ..loss import Tally
-from ..runtime import checkpoints
+from ..runtime import checkpoints, recompute
 from ..runtime.operands import interception
 from ..runtime.plans import Wording
 from ..runtime.region import CHANGES_TOO_OFTEN, Region
 from ..runtime.shortcut import take_shortcut
 from . import hub
+from .candidates import runs_only_torchs_code
 from .losses import call_loss
 from .patch import STATE, WHOLE_FORWARD, Role
 from .survey import ANY_INPUT, known_call, survey_call
@@ -110,6 +111,10 @@ class LossSite(Site):
         return call_loss(function, args, kwargs, Tally(region.options, region.calls))
 
 
+def _is_plain_linear(module: Any) -> bool:
+    return type(module) is nn.Linear and runs_only_torchs_code(module)
+
+
 class LiftedSite(Site):
     """For code that syntax/outline.py has lifted into a function."""
 
@@ -127,6 +132,14 @@ class LiftedSite(Site):
             if (results := region.call(self._function, (module, own, *leaves), _NO_KEYWORDS, objection)) is not None:
                 return results
         return self._function(module, partial(self._inner, module, called) if is_rotary else called, *leaves)
+
+    def project(self, module: nn.Module, projection: Any, result: Any) -> Any:
+        """For code that hands the region's result straight to a child, so that nothing else can have changed it."""
+        projected = projection(result)
+        is_large = torch.is_grad_enabled() and type(result) is Tensor and result.nbytes >= recompute.LEAST_BYTES
+        if is_large and self.region(module) is not None and _is_plain_linear(projection):
+            recompute.recompute_input(result, projected)
+        return projected
 
     def may_wait(self, module: nn.Module, *callees: Any) -> bool:
         """Whether nothing could tell if these were called later than the original code calls them."""

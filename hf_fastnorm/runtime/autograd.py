@@ -57,6 +57,13 @@ class _BackwardPlan(NamedTuple):
     edges: tuple[int | None, ...]
 
 
+class Rerun(NamedTuple):
+    """How to have a node's result again, if it has saved all the operands (runtime/recompute.py)."""
+
+    run: Callable[[Operands], Any]
+    places: list[int]  # of the operands, among the saved tensors
+
+
 class Attacher:
     """For one plan. Its `run` gives `written`: the function's results, and then what else the nodes save."""
 
@@ -67,10 +74,15 @@ class Attacher:
         result_count: int | None,
         scale: Scale,
         options: Options,
+        run: Callable[[Operands], Any],
     ) -> None:
         """`known` are the operands, then the written values. Without a `result_count` there is one, not in a tuple."""
         self._nodes = [_PlannedNode(each, known, scale, options) for each in nodes]
         self._result_count = result_count
+        if result_count is None:
+            (node,), operands = self._nodes, range(known.index(nodes[0].node.result))
+            if all(index in node.saved for index in operands):
+                node.rerun = Rerun(run, [node.saved.index(index) for index in operands])
 
     @never_compiled
     def __call__(self, operands: Operands, written: Operands, calls: Counter[str]) -> Any:
@@ -129,6 +141,8 @@ _apply = super(torch.autograd.Function, _Function).apply
 
 
 class _PlannedNode:
+    rerun: Rerun | None = None
+
     def __init__(self, traced: TracedNode, known: Sequence[Value], scale: Scale, options: Options) -> None:
         node = traced.node
         self.edges, self.outputs, self.saved, self.may_be_private = (

@@ -189,7 +189,8 @@ class Plans:
         if runner.backend is None:
             raise Declined("no program holds any of its steps")
         count = len(trace.results) if trace.returns_tuple else None
-        attach = Attacher(traced.nodes, (*work.given, *work.results), count, scale, self._options) if attaches else None
+        known = (*work.given, *work.results)
+        attach = Attacher(traced.nodes, known, count, scale, self._options, runner.run) if attaches else None
         return Plan(f"{runner.backend}{' summing' * runner.sums_columns}{self._wording.served}", runner.run, attach)
 
     def _prefer(self, plan: Plan, rough: Hashable) -> None:

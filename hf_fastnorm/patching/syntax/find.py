@@ -156,13 +156,21 @@ class _Finder(ast.NodeTransformer):
 
         site = ast.Name(name, ast.Load())
         replacement = call(site, found.function or ast.Constant(None), *outlined.leaves)
-        fused = [*outlined.prelude, copied(statements[-1], {id(found.root): replacement})]
+        replaced = found.root
+        if found.kind == "activation" and (projection := self._call_of_child_on(found.root, statements[-1])):
+            replaced = projection
+            replacement = call(ast.Attribute(site, "project", ast.Load()), projection.func, replacement)
+        fused = [*outlined.prelude, copied(statements[-1], {id(replaced): replacement})]
         if outlined.temporaries and not isinstance(statements[-1], ast.Return):
             fused.append(ast.Delete([ast.Name(each, ast.Del()) for each in outlined.temporaries]))
         if not outlined.waits and found.kind != "rotary":  # which is fused only without gradients
             return fused
         test = call(ast.Attribute(site, "may_wait", ast.Load()), *outlined.callees)
         return [ast.copy_location(ast.If(test, fused, statements), statements[0])]
+
+    def _call_of_child_on(self, argument: ast.expr, statement: ast.stmt) -> ast.Call | None:
+        calls = (each for each in ast.walk(statement) if isinstance(each, ast.Call) and self._attribute(each.func))
+        return next((each for each in calls if each.args == [argument] and not each.keywords), None)
 
     def _attribute(self, node: ast.expr) -> str | None:
         match node:
