@@ -1,22 +1,27 @@
 """Small models of many types (tiny_models.json). Run this file to print docs/model-types.md."""
 
 import json
+import os
 import re
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 import transformers
+from replaying import generated, layer_calls
 from support import all_calls, randomise_norms, tokens
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from hf_fastnorm import patch_model, report, verify
+from hf_fastnorm import compare, patch_model, report, verify
 
 ENTRIES = {entry["model_type"]: entry for entry in json.loads(Path(__file__).with_name("tiny_models.json").read_text())}
 STOCK_FAILS = {("inkling2_loop_text", torch.bfloat16)}  # multiplies float32 by bfloat16 matrices
+CANNOT_GENERATE = {"inkling2_loop_text"}  # stock looks past the end of an embedding
+GENERATES_ONLY_IN_FLOAT32 = {"xlnet"}
 
 
 class StockFails(Exception):
@@ -72,8 +77,17 @@ def has_gated_mlp(model):
     )
 
 
+@torch.no_grad()
+def repeated_outputs(model, inputs):
+    """The logits at each step of `generate`, or else the outputs of several calls with one shape."""
+    if model.can_generate():
+        return generated(model, 8, input_ids=inputs["input_ids"])
+    return [model(**{name: each.roll(step) for name, each in inputs.items()})[0] for step in range(7)]
+
+
 DEVICES = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
 KINDS = {"rotary": "a rotary embedding", "activation": "a dense gated MLP"}
+GENERATES = "generates"
 
 
 def table_row(model_type):
@@ -81,31 +95,36 @@ def table_row(model_type):
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     dtype = torch.float32 if (model_type, torch.bfloat16) in STOCK_FAILS else torch.bfloat16
-    verdicts, reasons, served = set(), [], {kind: [] for kind in KINDS}
+    verdicts, reasons, served = set(), [], {kind: [] for kind in (*KINDS, GENERATES)}
     for device in DEVICES:
         torch.manual_seed(0)
         model, inputs = build(model_type, dtype, device)
         has = {"rotary": has_rotary(model, inputs), "activation": has_gated_mlp(model)}
+        has[GENERATES] = model.can_generate()
         verdicts.add(str(verify(patch_model(model), **inputs)))
         reasons += [
             each.removeprefix("original code: ") for kind in ("norm", *KINDS) for each in left_alone(model, kind)
         ]
         for kind in KINDS:
             served[kind] += [device] * runs_on_kernel(model, kind, device)
+        if model_type not in CANNOT_GENERATE:
+            model = model.float() if model_type in GENERATES_ONLY_IN_FLOAT32 else model
+            verdicts.add(str(compare(model, partial(repeated_outputs, inputs=inputs))))
+        served[GENERATES] += [device] * bool(layer_calls(model)["replayed"])
 
     found = report(model)
     names = Counter(text.split(";")[0] for text in found.patched.values())
     norms = "; ".join(f"{count} {name}" for name, count in names.items())
-    devices = [", ".join(served[kind]) or ("none" if has[kind] else "") for kind in KINDS]
+    devices = [", ".join(served[kind]) or ("none" if has[kind] else "") for kind in served]
     left = "; ".join(dict.fromkeys(reason for reason in reasons if "left to torch" not in reason))
     cells = [model_type, "; ".join(sorted(verdicts)), norms, str(len(found.fused)), *devices, left]
     return f"| {' | '.join(cells)} |", Counter(
-        (kind, each) for kind in KINDS if has[kind] for each in (None, *served[kind])
+        (kind, each) for kind in served if has[kind] for each in (None, *served[kind])
     )
 
 
 if __name__ == "__main__":
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), 4), get_context("spawn")) as pool:
         rows, counts = zip(*pool.map(table_row, ENTRIES), strict=True)
     totals = sum(counts, Counter())
     hardware = " and ".join(torch.cuda.get_device_name() if each == "cuda" else "CPU" for each in DEVICES)
@@ -113,9 +132,9 @@ if __name__ == "__main__":
     print(f"Written by `make model-table`: {len(rows)} small random models in bfloat16, on {hardware},")
     print(f"with torch {torch.__version__} and Transformers {transformers.__version__}.")
     print("Nothing in the package names these types. What the columns mean is in [models.md](models.md).\n")
-    print(f"| Types with | In all | {' | '.join(f'On a {each} kernel' for each in DEVICES)} |")
+    print(f"| Types with | In all | {' | '.join(f'Served on {each}' for each in DEVICES)} |")
     print("|---|---|" + "---|" * len(DEVICES))
-    for kind, words in KINDS.items():
+    for kind, words in {**KINDS, GENERATES: "`generate`, to be replayed"}.items():
         print(f"| {words} | {' | '.join(str(totals[kind, each]) for each in (None, *DEVICES))} |")
-    print("\n| Type | Outputs | Patched norms | Modules with a fused add | Rotary | Activation | Left alone |")
-    print("|---|---|---|---|---|---|---|", *rows, sep="\n")
+    print("\n| Type | Outputs | Patched norms | Modules with a fused add | Rotary | Activation | Replay | Left alone |")
+    print("|---|---|---|---|---|---|---|---|", *rows, sep="\n")

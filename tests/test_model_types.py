@@ -7,12 +7,25 @@ import re
 import pytest
 import torch
 import transformers
-from model_types import ENTRIES, STOCK_FAILS, StockFails, build, has_gated_mlp, has_rotary, left_alone, runs_on_kernel
+from model_types import (
+    CANNOT_GENERATE,
+    ENTRIES,
+    GENERATES_ONLY_IN_FLOAT32,
+    STOCK_FAILS,
+    StockFails,
+    build,
+    has_gated_mlp,
+    has_rotary,
+    left_alone,
+    repeated_outputs,
+    runs_on_kernel,
+)
 from packaging.version import Version
+from replaying import layer_calls
 from support import all_calls, assert_same
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hf_fastnorm import patch_model, verify
+from hf_fastnorm import patch_model, report, verify
 from hf_fastnorm.bits import same_bits
 
 # The configs were made for this version. Older ones lack some types, and cannot build others from them.
@@ -26,6 +39,7 @@ NO_NORM_ON_KERNELS = {"ibert"}
 ROTARY_LEFT_ALONE = {"deepseek_v2", "llama4_text"}  # they multiply complex numbers
 if transformers.__version__.startswith("4."):
     ROTARY_LEFT_ALONE |= {"modernbert", "phimoe"}  # one rotates outside `forward`, the other looks up its positions
+NOT_REPLAYED = {"mpt", "openai-gpt"}  # they generate without a cache, so no shape comes twice
 
 
 @pytest.fixture
@@ -79,7 +93,7 @@ def test_outputs_and_gradients(model_type, dtype, device, deterministic):
         output.backward(torch.randn_like(output))
         return [output.detach(), *(parameter.grad for parameter in model.parameters() if parameter.grad is not None)]
 
-    patched = patch_model(copy.deepcopy(stock))
+    patched = patch_model(copy.deepcopy(stock), backend=device)  # named, so that a CPU runs activations' gradients too
     try:
         expected = trained(stock)
     except RuntimeError as error:
@@ -88,3 +102,17 @@ def test_outputs_and_gradients(model_type, dtype, device, deterministic):
         pytest.skip("the outputs are equal, but the stock model does not repeat its own gradients")
     assert_same(trained(patched), expected)
     assert_regions_ran(stock.eval(), patched, inputs, model_type, device)
+
+
+@pytest.mark.parametrize("model_type", sorted(ENTRIES.keys() - CANNOT_GENERATE))
+def test_replay(model_type, device):
+    is_half = device == "cuda" and model_type not in GENERATES_ONLY_IN_FLOAT32
+    stock, inputs = built(model_type, torch.bfloat16 if is_half else torch.float32, device)
+    try:
+        expected = repeated_outputs(stock, inputs)
+    except Exception as error:
+        assert not CONFIGS_FIT, error
+        pytest.skip(f"the stock model does not generate: {error}")
+    patched = patch_model(copy.deepcopy(stock))
+    assert_same(repeated_outputs(patched, inputs), expected)
+    assert bool(layer_calls(patched)["replayed"]) != (model_type in NOT_REPLAYED), report(patched)

@@ -24,7 +24,12 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3-0.6b": ("qwen3", _decoder(151936, 1024, 3072, 28, 16, 8, 128, tie_word_embeddings=True)),
     "gemma-3-1b": ("gemma3_text", _decoder(262144, 1152, 6912, 26, 4, 1, 256, sliding_window=512)),
     "smollm2-135m": ("llama", _decoder(49152, 576, 1536, 30, 9, 3, 64, rms_norm_eps=1e-5, tie_word_embeddings=True)),
+    "granite-3.1-1b-a400m": (
+        "granitemoe",
+        _decoder(49152, 1024, 512, 24, 16, 8, 64, num_local_experts=32, num_experts_per_tok=8),
+    ),
     "bert-base": ("bert", {}),
+    "minilm-l6": ("bert", {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}),
 }
 
 

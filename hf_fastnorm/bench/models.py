@@ -1,4 +1,4 @@
-"""Cases that time whole models: eager, training, compiled, and the very first call."""
+"""Cases that time whole models: large inputs, compiled, and the very first call."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from ..bits import same_bits
 from . import peers
 from .architectures import random_model, random_tokens
 from .operations import Cases
-from .timing import OURS, STOCK, Case, wall_clock
+from .timing import OURS, STOCK, Case, Entries, Work, measure_from_cold, wall_clock
 
 NEW_TOKENS = 16
 
 
-def _new_model(name: str, device: torch.device) -> Any:
+def new_model(name: str, device: torch.device, dtype: torch.dtype | None = None) -> Any:
     """Most CPUs only emulate bfloat16 matrix products."""
-    return random_model(name, device, torch.float32 if device.type == "cpu" else torch.bfloat16)
+    return random_model(name, device, dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16))
 
 
-_model = lru_cache(maxsize=1)(_new_model)
+shared_model = lru_cache(maxsize=1)(new_model)
 
 
 def generate(model: Any, inputs: dict[str, Any], new_tokens: int = NEW_TOKENS, **options: Any) -> Any:
@@ -65,48 +65,23 @@ def _sizes(device: torch.device) -> tuple[tuple[str, ...], tuple[int, int]]:
     )
 
 
-def _eager_case(name: str, device: torch.device, work: Any, calls: int, rounds: int) -> Case:
-    models = peers.model_contenders(_model(name, device), device)
-    return Case(
-        {contender: partial(work, model) for contender, model in models.items()}, wall_clock(calls, warm_ups=0), rounds
-    )
+def _large_input(name: str, device: torch.device, work: Any, rounds: int) -> Entries:
+    models = peers.model_contenders(shared_model(name, device), device)
+    if device.type == "cuda":
+        torch.compiler.reset()
+        models[peers.COMPILED] = torch.compile(peers.sharing_weights(models[STOCK]))  # type: ignore[assignment]
+    contenders: dict[str, Work] = {key: partial(work, model) for key, model in models.items()}
+    return measure_from_cold(Case(contenders, wall_clock(warm_ups=0), rounds))
 
 
 def model_cases(device: torch.device) -> Cases:
     names, shape = _sizes(device)
     for name in names:
-        yield (
-            f"{name}, decode {NEW_TOKENS} tokens",
-            partial(_eager_case, name, device, partial(_decode, _prompt(device)), 1, 21),
-        )
         work = partial(_prefill, random_tokens(*shape, device))
-        yield "{}, prefill {} x {}".format(name, *shape), partial(_eager_case, name, device, work, 1, 15)
-    for batch, length, calls in ((64, 512, 2) if device.type == "cuda" else (2, 128, 1), (1, 32, 10)):
-        work = partial(_embed, random_tokens(batch, length, device))
-        yield f"bert-base, {batch} x {length}", partial(_eager_case, "bert-base", device, work, calls, 31)
-
-
-def _training_case(name: str, shape: tuple[int, int], device: torch.device) -> Case:
-    """What is compared is the loss: fused attention's backward does not repeat its own bits."""
-    stock, tokens = _new_model(name, device).train(), random_tokens(*shape, device)
-    optimiser = torch.optim.AdamW(stock.parameters(), lr=0.0, fused=True)  # every contender meets the same weights
-
-    def step(model: Any, call: int) -> Tensor:
-        with torch.enable_grad():
-            loss = model(tokens, labels=tokens, use_cache=False).loss
-            loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        return loss
-
-    models = peers.model_contenders(stock, device)
-    contenders = {key: partial(step, model) for key, model in models.items() if key in (STOCK, OURS, peers.LIGER)}
-    return Case(dict(contenders), wall_clock(), rounds=5, measures_memory=True)
-
-
-def training_cases(device: torch.device) -> Cases:
-    name, shape = ("qwen3-0.6b", (8, 2048)) if device.type == "cuda" else ("smollm2-135m", (1, 32))
-    yield "{}, AdamW step {} x {}".format(name, *shape), partial(_training_case, name, shape, device)
+        yield "{}, prefill {} x {}".format(name, *shape), partial(_large_input, name, device, work, 9)
+    shape = (64, 512) if device.type == "cuda" else (2, 128)
+    work = partial(_embed, random_tokens(*shape, device))
+    yield "bert-base, {} x {}".format(*shape), partial(_large_input, "bert-base", device, work, 21)
 
 
 def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
@@ -114,7 +89,7 @@ def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
     from transformers import CompileConfig, StaticCache
 
     torch.compiler.reset()
-    stock, tokens = _model(name, device), random_tokens(*_sizes(device)[1], device)
+    stock, tokens = shared_model(name, device), random_tokens(*_sizes(device)[1], device)
     models = {
         STOCK: (stock, "inductor"),
         OURS: (patch_model(peers.sharing_weights(stock)), "inductor"),
@@ -156,7 +131,7 @@ def compiled_cases(device: torch.device) -> Cases:
 
 def _first_call(name: str, device: torch.device) -> dict[str, dict[str, Any]]:
     """In a fresh process. Stock's time is of its second call, so all that torch sets up once counts against us."""
-    model, inputs, clock = _model(name, device), _prompt(device), wall_clock(warm_ups=0)
+    model, inputs, clock = shared_model(name, device), _prompt(device), wall_clock(warm_ups=0)
     expected = _decode(inputs, model, 0)
     outputs: list[Any] = []
     with tempfile.TemporaryDirectory() as os.environ["HF_FASTNORM_CACHE"]:

@@ -118,8 +118,4 @@ def model_contenders(model: Any, device: torch.device) -> dict[str, nn.Module]:
 
     if has_liger(device):
         contenders[LIGER] = _called_inside(*with_all_of_liger(model))
-    adds_one = config.model_type.startswith("gemma")
-    contenders[TORCH_RMS] = _with_norms(
-        model, norms, lambda norm: torch_rms_norm(norm.weight + 1 if adds_one else norm.weight, config.rms_norm_eps)
-    )
     return contenders

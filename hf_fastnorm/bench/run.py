@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from . import models, neighbours, operations, results, serving_forms, training
+from . import decoding, models, neighbours, operations, results, serving_forms, training
 from .timing import Case, measure
 
 PARTS: dict[str, Callable[[torch.device], operations.Cases]] = {
@@ -19,7 +19,7 @@ PARTS: dict[str, Callable[[torch.device], operations.Cases]] = {
     "rotary": neighbours.rotary_cases,
     "host": operations.host_cases,
     "serving": serving_forms.serving_cases,
-    "models": models.model_cases,
+    "models": lambda device: chain(decoding.decoding_cases(device), models.model_cases(device)),
     "training": lambda device: chain(operations.backward_cases(device), training.training_cases(device)),
     "compiled": models.compiled_cases,
     "startup": models.startup_cases,

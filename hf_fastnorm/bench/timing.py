@@ -17,6 +17,8 @@ from ..bits import same_bits
 Work = Callable[[int], Any]  # takes the number of the call, with which it may rotate its inputs
 Clock = Callable[[Work], Callable[[], float]]  # warms the work up; then each call gives microseconds for one
 
+Entries = dict[str, dict[str, Any]]  # by contender, as in the JSON
+
 STOCK, OURS = "stock", "ours"
 # They compute something else, so their outputs are not compared. Only stored results have "no norms".
 LIMITS = ("copy", "no norms")
@@ -116,6 +118,13 @@ def measure(case: Case) -> dict[str, dict[str, Any]]:
             work(0)
             results[name]["peak_bytes"] = torch.cuda.max_memory_allocated()
     return results
+
+
+def measure_from_cold(case: Case) -> Entries:
+    """With each contender's first call. Stock runs once before, so that nobody pays for what torch sets up once."""
+    case.contenders[STOCK](0)
+    first = {name: round(wall_clock(warm_ups=0)(work)()) for name, work in case.contenders.items()}
+    return {name: {**entry, "first_call_microseconds": first[name]} for name, entry in measure(case).items()}
 
 
 def time_in_turn(samplers: dict[str, Callable[[], float]], rounds: int, results: dict[str, dict[str, Any]]) -> None:

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, cast
 from torch import nn
 
 from ..backends import selection
+from ..replay.stack import Stack
 from ..runtime.planner import Options
 from . import hub
 from .attach import has_foreign_forward
 from .candidates import objection_to, own_tensors
 from .forwards import sites_of
+from .layers import numbering, repeated_layers
 from .patch import Role, Settings
 from .sites import LiftedSite
 from .survey import Survey, survey_forward
@@ -31,6 +33,7 @@ class Wishes(NamedTuple):
     kinds: frozenset[str]
     fuse_residual: bool
     replace_hub_kernels: bool
+    replay: bool | str
 
 
 def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) -> dict[nn.Module, Settings | str]:
@@ -64,7 +67,21 @@ def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) 
                 chosen[module] = Settings(Role.BLOCK, wishes.options, targets, wishes.replace_hub_kernels)
                 for child in _activations_in_regions(module, targets) if wishes.replace_hub_kernels else ():
                     chosen.setdefault(child, Settings(Role.OWN_CODE))
+    if wishes.replay:
+        _choose_layers(model, wishes, excluded, chosen)
     return chosen
+
+
+def _choose_layers(
+    model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str], chosen: dict[nn.Module, Settings | str]
+) -> None:
+    lists = list(repeated_layers(model))
+    stack = Stack(wishes.replay is True, {name for layers in lists for name in numbering(layers)})
+    for layer in (each for layers in lists for each in layers):
+        settings = chosen.get(layer, Settings(Role.BLOCK, wishes.options))
+        is_left_alone = has_foreign_forward(layer) or any(each in excluded for each in layer.modules())
+        if isinstance(settings, Settings) and settings.role is Role.BLOCK and not is_left_alone:
+            chosen[layer] = settings._replace(stack=stack)
 
 
 def _as_norm(

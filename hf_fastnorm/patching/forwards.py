@@ -6,11 +6,12 @@ from collections.abc import Callable
 from functools import lru_cache, partial, update_wrapper
 from typing import Any
 
-from torch import nn
+from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from ..runtime.shortcut import take_shortcut
 from .bypass import note_bypass
+from .layers import new_replayer
 from .patch import WHOLE_FORWARD, Patch, Role, Settings, patch_of
 from .sites import RotarySite, add_norm, sites_for
 from .syntax.find import Targets
@@ -24,6 +25,7 @@ def new_patch(cls: type[nn.Module], settings: Settings) -> Patch:
     patch = Patch(forward, settings, partial(new_patch, cls, settings))
     if settings.role is not Role.BLOCK:
         return patch
+    patch.replayer = settings.stack and new_replayer(settings.stack)
     patch.rewritten, sites = _rewritten(cls.forward, settings.targets), sites_of(cls, settings.targets).values()
     patch.fuses_add = any(site is add_norm or site.kind == "norm" for site in sites)
     if settings.takes_hub_functions:
@@ -68,6 +70,10 @@ def _block_forward(source: Callable[..., Any]) -> Callable[..., Any]:
         module = patch.module()
         function = type(module).forward
         if not is_dynamo_compiling() and patch.active:
+            if patch.replayer is not None and not is_grad_enabled():
+                result = patch.replayer.call((module, *args), kwargs)
+                if result is not NotImplemented:
+                    return result
             check, current = patch.rewritten.latest
             # The code may have been reloaded or replaced, or the module's class, as FSDP2 does.
             if check(function, (), {}) is None:

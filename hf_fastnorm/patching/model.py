@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from torch import nn
@@ -14,6 +13,7 @@ from ..runtime.planner import Options
 from . import hub
 from .attach import KEEPS_HUB_KERNEL, SKIPPED, put_on, take_off
 from .choose import KINDS, Wishes, choose
+from .exclusion import excluded_modules
 from .forwards import new_patch
 from .patch import Role
 
@@ -31,29 +31,37 @@ def patch_model(
     exclude: Iterable[str] = (),
     hub_kernels: str = "replace",
     fuse: Iterable[str] = KINDS,
+    replay: bool | str = "auto",
+    strict: bool = False,
 ) -> Model:
-    """Moves the model's norms, residual adds, rotary embeddings and activations onto fused kernels. Returns it.
+    """Moves the model's norms, their neighbours and its loss onto fused kernels, and replays its layers. Returns it.
 
     numerics: "exact" gives the bits of the unpatched model. With "batch_invariant" the norms sum in one fixed order.
     fuse_residual: whether the adds before and after norms run in the norms' kernels.
     backend: "auto", "cuda", "triton" or "cpu". A named back end that cannot run raises.
     exclude: glob patterns of module names to leave alone, with all that is inside them.
     hub_kernels: "replace" takes over what we serve from any Hub kernel, now or later. "keep" leaves it to that.
-    fuse: which of "norm", "rotary" and "activation" to patch.
+    fuse: which of "norm", "rotary", "activation" and "loss" to patch.
+    replay: "auto" plays layers without their Python where calls without gradients wait for it and keep coming back.
+        True does so for any such call that comes back, even while other threads use the GPU. False never does.
+    strict: whether a call that would fall back to a region's original code raises RuntimeError.
     """
     require_module(model)
-    if not isinstance(fuse_residual, bool):
-        raise TypeError(f"fuse_residual must be True or False, not {fuse_residual!r}")
+    for name, switch in (("fuse_residual", fuse_residual), ("strict", strict)):
+        if not isinstance(switch, bool):
+            raise TypeError(f"{name} must be True or False, not {switch!r}")
     if hub_kernels not in HUB_KERNELS:
         raise ValueError(f"hub_kernels must be one of {HUB_KERNELS}, not {hub_kernels!r}")
+    if not isinstance(replay, bool) and not (isinstance(replay, str) and replay == "auto"):
+        raise ValueError(f'replay must be "auto", True or False, not {replay!r}')
     patterns, kinds = _patterns(exclude), _kinds(fuse)
     if os.environ.get("HF_FASTNORM_DISABLE", "0") not in ("", "0"):
         return model
     selection.check_options(numerics, backend)
 
     # Decided in full before anything changes, so that an error leaves the model as it was.
-    wishes = Wishes(Options(numerics, backend), kinds, fuse_residual, hub_kernels == "replace")
-    chosen = choose(model, wishes, _excluded(model, patterns))
+    wishes = Wishes(Options(numerics, backend, strict=strict), kinds, fuse_residual, hub_kernels == "replace", replay)
+    chosen = choose(model, wishes, excluded_modules(model, patterns))
     patches = {
         module: each if isinstance(each, str) else new_patch(type(module), each) for module, each in chosen.items()
     }
@@ -97,13 +105,3 @@ def _kinds(fuse: Iterable[str]) -> frozenset[str]:
     if unknown := [kind for kind in kinds if kind not in KINDS]:
         raise ValueError(f"fuse must hold some of {KINDS}, not {unknown[0]!r}")
     return frozenset(kinds)
-
-
-def _excluded(model: nn.Module, patterns: tuple[str, ...]) -> dict[nn.Module, str]:
-    return {
-        inner: pattern
-        for pattern in patterns
-        for name, module in model.named_modules(remove_duplicate=False)
-        if fnmatchcase(name, pattern)
-        for inner in module.modules()
-    }

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..replay.replayer import Replayer
+from ..replay.stack import Stack
 from ..runtime.planner import Options
 from ..runtime.region import Region
 from .survey import likeness
@@ -36,6 +38,7 @@ class Settings(NamedTuple):
     options: Options = Options()
     targets: Targets = Targets()  # of a block
     takes_hub_functions: bool = False  # the rotary functions that a block calls run their own code
+    stack: Stack | None = None  # of a repeated layer that is replayed
 
 
 class Patch:
@@ -56,7 +59,7 @@ class Patch:
         self.displaced: dict[str, Any] = {}  # the module's attributes that gave way to the patch
         self.rewritten: Any = None  # a block's `forward`, with calls of its sites
         self.fuses_add = False
-        self.replayer: Any = None  # of a repeated layer (patching/layers.py)
+        self.replayer: Replayer | None = None
         self.hub_functions: set[str] = set()  # whose Hub kernels give way too
         self.displaced_functions: dict[str, Callable[..., Any]] = {}  # those kernels
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ..replay.stack import stack_for
 from ..runtime.planner import Options
 from .attach import put_on, stock_twin
 from .forwards import new_patch
@@ -42,9 +43,10 @@ def rebuild(format: int, cls: type[nn.Module], described: dict[str, Any]) -> nn.
 
 def _described(settings: Settings) -> dict[str, Any]:
     """In plain types, so that a pickle names nothing of ours but `rebuild`."""
-    role, options, targets, takes_hub_functions = settings
+    role, options, targets, takes_hub_functions, stack = settings
     named = {name: sorted(each) if isinstance(each, frozenset) else each for name, each in targets._asdict().items()}
-    return {"role": role.value, **options._asdict(), "targets": named, "takes_hub_functions": takes_hub_functions}
+    described = {"role": role.value, **options._asdict(), "targets": named, "takes_hub_functions": takes_hub_functions}
+    return described if stack is None else {**described, "stack": stack.described}
 
 
 def _settings(described: dict[str, Any]) -> Settings:
@@ -53,7 +55,9 @@ def _settings(described: dict[str, Any]) -> Settings:
         name: frozenset(each) if isinstance(each, list) else each for name, each in named.items()
     }
     options = Options(**{name: described[name] for name in Options._fields if name in described})
-    return Settings(Role(described["role"]), options, Targets(**targets), described.get("takes_hub_functions", False))
+    stack = stack_for(described["stack"]) if "stack" in described else None
+    takes_hub_functions = described.get("takes_hub_functions", False)
+    return Settings(Role(described["role"]), options, Targets(**targets), takes_hub_functions, stack)
 
 
 def _from_format_1(described: dict[str, Any]) -> dict[str, Any]:

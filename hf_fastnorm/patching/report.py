@@ -19,6 +19,7 @@ from .exclusion import without_layer_numbers
 from .model import require_module
 from .names import name_of_norm
 from .patch import Patch, Role, patch_of
+from .replay_report import Layer, Replays, replayed_calls
 from .survey import survey_forward
 
 _TITLES = {"rotary": "rotary embedding", "activation": "gated activation", "loss": "cross-entropy"}
@@ -43,6 +44,13 @@ class Report:
     regions: dict[str, str] = field(default_factory=dict)  # by module name: its regions other than norms
     _totals: counts.Totals = field(default=counts.Totals(Counter(), Counter()), repr=False, compare=False)
     _bypassed: bool = False
+    _layers: list[Layer] = field(default_factory=list, repr=False, compare=False)
+    _held_bytes: int = field(default=0, repr=False, compare=False)
+
+    @property
+    def replay(self) -> dict[str, str]:
+        """By layer name: its gaps, how often it was replayed, and why not."""
+        return {layer.name: _with_calls(layer.text, layer.calls) for layer in self._layers}
 
     def to_dict(self) -> dict[str, Any]:
         """All of it, in JSON's types. docs/api.md lists the keys."""
@@ -58,6 +66,11 @@ class Report:
             "fused": list(self.fused),
             "skipped": dict(self.skipped),
             "hub_kernels": dict(self.hub_kernels),
+            "replay": {
+                "replayed_calls": replayed_calls(self._layers),
+                "held_bytes": self._held_bytes,
+                "layers": [{**layer._asdict(), "calls": dict(layer.calls)} for layer in self._layers],
+            },
         }
 
     def _rows(self) -> Iterator[tuple[str, str, str]]:
@@ -65,6 +78,8 @@ class Report:
         totals: defaultdict[tuple[str, str], list[Counter[str]]] = defaultdict(list)
         for name, _, text, calls in self._entries:
             totals[_pattern(name), text].append(calls)
+        for layer in self._layers:
+            totals[_pattern(layer.name), layer.text].append(layer.calls)
         for (pattern, text), counters in totals.items():
             yield pattern, str(len(counters)), _with_calls(text, sum(counters, Counter()))
         others = [(name, "residual add fused") for name in self.fused]
@@ -84,6 +99,9 @@ class Report:
         on_kernels, fallbacks = (each.total() for each in self._totals)
         if on_kernels or fallbacks:
             yield f"Calls: {on_kernels:,} on kernels, {fallbacks:,} on the original code"
+        if replayed := replayed_calls(self._layers):
+            memory = f", holding {self._held_bytes / 2**20:.0f} MiB of GPU memory" if self._held_bytes else ""
+            yield f"Replay: {replayed:,} of {sum(each.calls.total() for each in self._layers):,} layer calls{memory}"
         if self._bypassed:
             yield bypass.BYPASSED
 
@@ -135,6 +153,8 @@ class Draft:
             elif patch.fuses_add and _runs_our_norms(module, patch):
                 self._fused.append(name)
         self._hub_kernels = dict(hub.hub_kernels_in(model))
+        self._replays = Replays(model)
+        self._replays.settle()
         self._sources = counts.sources_in(model)
         self._texts = [_describe(model.get_submodule(entry.module), entry) for entry in _counted(self._sources)]
         patches = [patch for _, patch in counts.patches_in(model).values()]
@@ -143,6 +163,7 @@ class Draft:
         self._is_compiled = any(bypass.is_compiled(module) and counts.patches_in(module) for module in model.modules())
 
     def finish(self) -> Report:
+        self._replays.settle()
         found = [entry._replace(text=text) for entry, text in zip(_counted(self._sources), self._texts, strict=True)]
         patched, regions = {}, defaultdict(list)
         for name, kind, text, calls in found:
@@ -152,12 +173,13 @@ class Draft:
                 regions[name].append(_with_calls(text, calls))
         others = {name: ". ".join(texts) for name, texts in regions.items()}
         bypassed = self._is_compiled or any(mark.is_set() for mark in self._marks)
-        totals = counts.totals(self._regions)
-        return Report(patched, self._skipped, self._fused, found, self._hub_kernels, others, totals, bypassed)
+        totals, replay = counts.totals(self._regions), (self._replays.layers(), self._replays.held_bytes())
+        return Report(patched, self._skipped, self._fused, found, self._hub_kernels, others, totals, bypassed, *replay)
 
 
 def entries(model: nn.Module) -> list[Entry]:
     """The counts alone, which takes no tracing."""
+    Replays(model).settle()
     return _counted(counts.sources_in(model))
 
 

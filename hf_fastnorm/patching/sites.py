@@ -49,7 +49,7 @@ def sites_for(found: Found, function: FunctionType) -> dict[str, Any]:
     return sites
 
 
-def _sum_and_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
+def sum_and_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
     total = a + b
     return (norm(total), total) if keeps_sum else norm(total)
 
@@ -66,12 +66,12 @@ def add_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
             )
         if region is not None:
             args = a, b, norm, keeps_sum
-            results = take_shortcut(region.shortcut, region.calls, _sum_and_norm, args, _NO_KEYWORDS)
+            results = take_shortcut(region.shortcut, region.calls, sum_and_norm, args, _NO_KEYWORDS)
             if results is NotImplemented:
-                results = region.call_the_long_way(_sum_and_norm, args, _NO_KEYWORDS)
+                results = region.call_the_long_way(sum_and_norm, args, _NO_KEYWORDS)
             if results is not None:
                 return results
-    return _sum_and_norm(a, b, norm, keeps_sum)
+    return sum_and_norm(a, b, norm, keeps_sum)
 
 
 class Site:
@@ -121,17 +121,17 @@ class LiftedSite(Site):
     def __init__(self, lifted: Lifted, function: FunctionType, inner: Any) -> None:
         self.kind = lifted.kind
         self.calls = lifted.calls  # the module's attributes whose work it takes over
-        self.wording, self._function, self._inner = _WORDINGS[lifted.kind], function, inner
+        self.wording, self.function, self._inner = _WORDINGS[lifted.kind], function, inner
         self._quiet: dict[int, Any] = {}  # for each callee, the guard under which it was last seen to have no effects
 
     def __call__(self, module: nn.Module, called: Any, *leaves: Any) -> Any:
         """`called` is the function that the code ends by calling, if it does."""
         is_rotary = isinstance(self._inner, RotarySite)
         if (region := self.region(module)) is not None:
-            own, objection = hub.own_code(called) if is_rotary else (self._inner and _sum_and_norm, None)
-            if (results := region.call(self._function, (module, own, *leaves), _NO_KEYWORDS, objection)) is not None:
+            own, objection = hub.own_code(called) if is_rotary else (self._inner and sum_and_norm, None)
+            if (results := region.call(self.function, (module, own, *leaves), _NO_KEYWORDS, objection)) is not None:
                 return results
-        return self._function(module, partial(self._inner, module, called) if is_rotary else called, *leaves)
+        return self.function(module, partial(self._inner, module, called) if is_rotary else called, *leaves)
 
     def project(self, module: nn.Module, projection: Any, result: Any) -> Any:
         """For code that hands the region's result straight to a child, so that nothing else can have changed it."""

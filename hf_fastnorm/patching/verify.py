@@ -19,6 +19,7 @@ from .attach import SKIPPED
 from .model import patch_model, require_module, unpatch_model
 from .outcomes import Outcome, copied, differences, leaves_in, tensors_in
 from .patch import patch_of
+from .replay_report import Replays
 from .report import report
 from .snapshot import Snapshot
 
@@ -79,8 +80,10 @@ def _verdict(model: nn.Module, run: Callable[[], Outcome]) -> Verification:
         stock = run()
         stock_repeats = not any(differences(stock, run()))
     regions = [patch.regions for _, patch in counts.patches_in(model).values()]
+    Replays(model).settle()
     before = counts.totals(regions)
     unequal = list(differences(stock, run()))
+    Replays(model).settle()
     after = counts.totals(regions)
     kernel_calls = after.by_backend.total() - before.by_backend.total()
     return Verification(

@@ -115,7 +115,7 @@ class Planner:
         tasks = [task._replace(in_place=in_place) for task in _joined(tasks)]
         launch = _one_after_another([selection.checked_kernel(backend, task).bind(task.jobs) for task in tasks])
         allocators = tuple(
-            _allocator(scale.grow_all(value.probe.shape), placed[value].strides, scheduled.stored[value], device)
+            allocator(scale.grow_all(value.probe.shape), placed[value].strides, scheduled.stored[value], device)
             for value in new
         )
         if not scheduled.before and not scheduled.after and (in_place or tuple(new) == work.results):
@@ -187,7 +187,7 @@ def _one_after_another(launches: list[Launch]) -> Launch:
     return launches[0] if len(launches) == 1 else lambda *tensors: all(launch(*tensors) for launch in launches)
 
 
-def _allocator(
+def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
     # Inductor's allocators skip the dispatcher, but know only the current device.

@@ -21,43 +21,43 @@ LAUNCH_API_VERSION = 11060  # the first with cuLaunchKernelEx
 
 
 @cache
-def _driver() -> Any:
+def driver() -> Any:
     from cuda.bindings import driver
 
     return driver
 
 
-def _checked(answer: tuple[Any, ...]) -> Any:
+def checked(answer: tuple[Any, ...]) -> Any:
     status, *values = answer
-    if status != _driver().CUresult.CUDA_SUCCESS:
+    if status != driver().CUresult.CUDA_SUCCESS:
         raise BackendFailure(f"the CUDA driver reports {status.name}")
     return values[0] if values else None
 
 
 @cache
 def _device(index: int) -> Any:
-    return _checked(_driver().cuDeviceGet(index))
+    return checked(driver().cuDeviceGet(index))
 
 
 @cache
-def _primary_context(index: int) -> Any:
+def primary_context(index: int) -> Any:
     """The one that torch uses by default."""
-    return _checked(_driver().cuDevicePrimaryCtxRetain(_device(index)))
+    return checked(driver().cuDevicePrimaryCtxRetain(_device(index)))
 
 
 @contextmanager
 def _current(context: Any) -> Iterator[None]:
-    _driver().cuCtxPushCurrent(context)
+    driver().cuCtxPushCurrent(context)
     try:
         yield
     finally:
-        _driver().cuCtxPopCurrent()
+        driver().cuCtxPopCurrent()
 
 
 def _overlapping() -> Any:
     """Programmatic dependent launch: the kernel starts while the one before it drains, and waits inside."""
-    attribute = _driver().CUlaunchAttribute()
-    attribute.id = _driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute = driver().CUlaunchAttribute()
+    attribute.id = driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
     return attribute
 
@@ -65,7 +65,7 @@ def _overlapping() -> Any:
 @cache
 def _driver_addresses() -> tuple[int, ...]:
     names = (b"cuLaunchKernelEx", b"cuCtxGetCurrent", b"cuCtxSetCurrent", b"cuCtxGetDevice")
-    return tuple(int(_checked(_driver().cuGetProcAddress(name, LAUNCH_API_VERSION, 0))) for name in names)
+    return tuple(int(checked(driver().cuGetProcAddress(name, LAUNCH_API_VERSION, 0))) for name in names)
 
 
 class Function(NamedTuple):
@@ -76,24 +76,24 @@ class Function(NamedTuple):
 
     @classmethod
     def load(cls, binary: bytes, name: str, device_index: int) -> Function:
-        with _current(_primary_context(device_index)):
-            library = _checked(_driver().cuLibraryLoadData(binary, [], [], 0, [], [], 0))
-            kernel = _checked(_driver().cuLibraryGetKernel(library, name.encode()))
-            function = _checked(_driver().cuKernelGetFunction(kernel))
+        with _current(primary_context(device_index)):
+            library = checked(driver().cuLibraryLoadData(binary, [], [], 0, [], [], 0))
+            kernel = checked(driver().cuLibraryGetKernel(library, name.encode()))
+            function = checked(driver().cuKernelGetFunction(kernel))
         return cls(int(function), int(kernel), device_index, torch.cuda.get_device_capability(device_index) >= (9, 0))
 
     @property
     def spilled_bytes(self) -> int:
         """What each thread keeps in memory for want of registers."""
-        attribute = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
-        with _current(_primary_context(self.device_index)):
-            return int(_checked(_driver().cuFuncGetAttribute(attribute, self.in_primary_context)))
+        attribute = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+        with _current(primary_context(self.device_index)):
+            return int(checked(driver().cuFuncGetAttribute(attribute, self.in_primary_context)))
 
     def bind(self, blocks: int, block: tuple[int, int], arguments: bytes, pointers: Sequence[Pointer]) -> Launch:
         stream = partial(torch._C._cuda_getCurrentRawStream, self.device_index)
         if native.extension is None:
             return _PythonLaunch(self, blocks, block, arguments, pointers, stream)
-        context, device = int(_primary_context(self.device_index)), int(_device(self.device_index))
+        context, device = int(primary_context(self.device_index)), int(_device(self.device_index))
         handles = (*_driver_addresses(), context, self.in_primary_context, self.in_any_context)
         # `CudaKernel` in csrc/host/cuda_launch.cpp
         kernel = struct.pack("7Pi0P7IPPI0P", *handles, device, blocks, 1, 1, *block, 1, 0, 0, 0, self.overlaps)
@@ -114,17 +114,17 @@ class _PythonLaunch(threading.local):
         stream: partial[int],
     ) -> None:
         self._function, self._pointers, self._stream = function.in_any_context, pointers, stream
-        self._context, self._device = _primary_context(function.device_index), int(_device(function.device_index))
+        self._context, self._device = primary_context(function.device_index), int(_device(function.device_index))
         self._arguments = (ctypes.c_uint64 * (len(arguments) // 8)).from_buffer_copy(arguments)
         self._parameters = ctypes.c_void_p(ctypes.addressof(self._arguments))
-        self._config = config = _driver().CUlaunchConfig()
+        self._config = config = driver().CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = *block, 1
         if function.overlaps:
             config.attrs, config.numAttrs = [_overlapping()], 1
 
     def __call__(self, *tensors: Tensor) -> bool:
-        arguments, config, driver = self._arguments, self._config, _driver()
+        arguments, config, cuda = self._arguments, self._config, driver()
         for tensor, position, offset, mask in self._pointers:
             address = tensors[tensor].data_ptr()
             if not address or address & mask:
@@ -132,10 +132,10 @@ class _PythonLaunch(threading.local):
             arguments[position // 8] = address + offset
         config.hStream = self._stream()
         # As `launch_where_torch_does` in csrc/host/cuda_launch.cpp.
-        status, device = driver.cuCtxGetDevice()
-        stays = status == driver.CUresult.CUDA_SUCCESS and int(device) == self._device
+        status, device = cuda.cuCtxGetDevice()
+        stays = status == cuda.CUresult.CUDA_SUCCESS and int(device) == self._device
         with nullcontext() if stays else _current(self._context):
-            (status,) = driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._parameters), 0)
-        if status != driver.CUresult.CUDA_SUCCESS:
+            (status,) = cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._parameters), 0)
+        if status != cuda.CUresult.CUDA_SUCCESS:
             raise RuntimeError(f"hf_fastnorm: a kernel launch failed with {status.name}")
         return True

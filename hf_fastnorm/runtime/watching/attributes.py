@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections import OrderedDict
+from contextvars import ContextVar
 from functools import partial
 from types import (
     BuiltinFunctionType,
@@ -30,7 +31,10 @@ if TYPE_CHECKING:
 C_METHODS = (MethodDescriptorType, WrapperDescriptorType)
 C_FIELDS = (GetSetDescriptorType, MemberDescriptorType)
 # Classes written in C that are known to find attributes by the usual rules. A weak proxy, for one, does not.
-_USUAL = (object, type, dict, OrderedDict, int, str, tuple, FunctionType, BuiltinFunctionType, partial, SimpleNamespace)
+_USUAL = (
+    *(object, type, dict, OrderedDict, int, str, tuple, set, FunctionType, BuiltinFunctionType, partial),
+    *(SimpleNamespace, ContextVar),
+)
 _IMMUTABLE_TYPE = 1 << 8  # a bit of `type.__flags__`
 
 

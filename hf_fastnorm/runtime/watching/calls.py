@@ -32,7 +32,7 @@ _PURE = (
     *(bool, int, float, str, bytes, tuple, list, dict, set, frozenset, slice, range, zip, enumerate, map, filter),
     *(reversed, len, abs, min, max, sum, all, any, round, pow, sorted, iter, next, repr, format, reduce),
     *(getattr, hasattr, setattr, delattr, nullcontext, partial),
-    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, operator.getitem),
+    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, operator.getitem, operator.index),
     *(torch.Size, torch.device, torch.finfo, torch.iinfo),
     *(value for value in vars(math).values() if isinstance(value, BuiltinFunctionType)),
     *(value for value in vars(builtins).values() if isinstance(value, type) and issubclass(value, BaseException)),
@@ -51,7 +51,7 @@ _OTHER_QUESTIONS = (
 )
 # From the first `torch.compile` on, this is `nn.Module.__init__`. It only adds the module to a weak table.
 _DYNAMOS_INIT = ("torch._dynamo.mutation_guard", "patched_init")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def call(watcher: Watcher, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -82,6 +82,11 @@ def call(watcher: Watcher, callee: StandIn, args: tuple[Any, ...], kwargs: dict[
     return watcher.stand_in(method)(callee, *args, **kwargs)
 
 
+def is_handled(function: Any) -> bool:
+    """Whether the watcher itself stands in for it."""
+    return id(function) in _HANDLERS
+
+
 def _new_module(watcher: Watcher, cls: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`ACT2FN[name]` makes a module at each call. It is the code's own, so its attributes need no guard."""
     maker, finaliser = (attributes.find_in_class(watcher, cls.value, name) for name in ("__new__", "__del__"))
@@ -102,21 +107,28 @@ def _initialise_module(watcher: Watcher, module: Any) -> None:
 def _call_module(watcher: Watcher, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`nn.Module.__call__`, which without hooks is `forward`."""
     recorder, source = watcher.recorder, role_of(module).source
-    for name in _HOOKS:
-        everyones = recorder.constant(getattr(torch_module, f"_global{name}"))
-        own = attributes.find_in_instance(watcher, source, name)  # None in a module that the code has just made
-        if any(recorder.pin(recorder.read(Read.LENGTH, each, None)) for each in (own, everyones) if each):
-            watcher.refuse(f"it calls `{source.name}`, which has hooks")
-    if module._compiled_call_impl is not None or _real(watcher, module._call_impl.__func__) is not _CALL_IMPL:
+    if has_hooks(watcher, source):
+        watcher.refuse(f"it calls `{source.name}`, which has hooks")
+    if module._compiled_call_impl is not None or real(watcher, module._call_impl.__func__) is not _CALL_IMPL:
         watcher.refuse(f"it calls `{source.name}`, which is compiled or wrapped")
 
     forward = attributes.find_in_instance(watcher, source, "forward")
     patch = forward and inspect.ismethod(forward.value) and attributes.find_in_instance(watcher, source, PATCH)
-    if forward and patch and forward.value.__self__ is patch.value:  # ours, which does what the class's does
+    if forward and patch and forward.value.__self__ is patch.value:
         recorder.pin_type(forward)
         recorder.require(Check.IS_SLOT, recorder.attribute(forward, "__self__"), patch.slot)
-        return _type(watcher, module).forward(module, *args, **kwargs)
+        return watcher.call_patched(module, patch, args, kwargs)
     return module.forward(*args, **kwargs)
+
+
+def has_hooks(watcher: Watcher, module: Source) -> bool:
+    recorder = watcher.recorder
+    for name in HOOKS:
+        everyones = recorder.constant(getattr(torch_module, f"_global{name}"))
+        own = attributes.find_in_instance(watcher, module, name)  # None in a module that the code has just made
+        if any(recorder.pin(recorder.read(Read.LENGTH, each, None)) for each in (own, everyones) if each):
+            return True
+    return False
 
 
 def _call_dict_method(watcher: Watcher, method: str, mapping: StandIn, *args: Any) -> Any:
@@ -125,7 +137,7 @@ def _call_dict_method(watcher: Watcher, method: str, mapping: StandIn, *args: An
     if method == "__len__":
         return watcher.stand_in(recorder.read(Read.LENGTH, source, None), stored=False)
     if method in ("__getitem__", "__contains__", "get"):
-        key = map_nested(partial(_real, watcher), args[0])
+        key = map_nested(partial(real, watcher), args[0])
         entry = recorder.read(Read.ITEM, source, key, _item_name(source, key))
         is_there = entry.value is not MISSING
         if is_there and method != "__contains__":
@@ -153,7 +165,7 @@ def _item_name(mapping: Source, key: Any) -> str:
     return f"{mapping.name}.{key}" if isinstance(key, str) else f"{mapping.name}[{key!r}]"
 
 
-def _real(watcher: Watcher, value: Any) -> Any:
+def real(watcher: Watcher, value: Any) -> Any:
     """The class or function behind a stand-in."""
     if type(value) is Shape:
         return value.whole()
@@ -172,7 +184,7 @@ def _real_type(watcher: Watcher, value: Any) -> type:
     return type(source.value) if source.slot == NO_SLOT else watcher.recorder.pin_type(source)
 
 
-def _type(watcher: Watcher, value: Any, *rest: Any) -> Any:
+def type_of(watcher: Watcher, value: Any, *rest: Any) -> Any:
     if rest:
         watcher.refuse("it makes a class")
     return watcher.stand_in_for_class(_real_type(watcher, value))
@@ -188,13 +200,13 @@ class _IsInstance(NamedTuple):
 def _isinstance(watcher: Watcher, value: Any, classes: Any) -> bool:
     if type(value) is StandIn and (source := role_of(value).source).slot != NO_SLOT:
         # Asked again at each call: `nn.Parameter`, for one, goes by more than the type.
-        question = _IsInstance(map_nested(partial(_real, watcher), classes))
+        question = _IsInstance(map_nested(partial(real, watcher), classes))
         return watcher.recorder.pin(watcher.recorder.read(Read.APPLY, source, question))
     return _issubclass(watcher, _real_type(watcher, value), classes)
 
 
 def _issubclass(watcher: Watcher, cls: Any, classes: Any) -> bool:
-    return issubclass(*map_nested(partial(_real, watcher), (cls, classes)))
+    return issubclass(*map_nested(partial(real, watcher), (cls, classes)))
 
 
 def _callable(watcher: Watcher, value: Any) -> bool:
@@ -207,7 +219,7 @@ def _super(watcher: Watcher, cls: Any = None, owner: Any = None) -> Super:
         while type(frame.f_globals) is not functions.Globals:
             frame = frame.f_back
         cls, owner = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
-    after, value = _real(watcher, cls), role_of(owner).source.value
+    after, value = real(watcher, cls), role_of(owner).source.value
     in_classmethod = issubclass(type(value), type) and issubclass(value, after)
     start = value if in_classmethod else type(value)
 
@@ -228,7 +240,7 @@ class _Question(NamedTuple):
 
 
 def _ask(function: Callable[..., Any], watcher: Watcher, *args: Any) -> Any:
-    question = _Question(function, map_nested(partial(_real, watcher), args)) if args else function
+    question = _Question(function, map_nested(partial(real, watcher), args)) if args else function
     if watcher.scopes and function in _MODE_QUESTIONS:
         return question()
     return watcher.stand_in(watcher.recorder.read(Read.ASK, None, question, function.__name__), stored=False)
@@ -253,7 +265,7 @@ class _Scope:
 
 _CALL_IMPL = nn.Module._call_impl
 _HANDLED: dict[Any, Callable[..., Any]] = {
-    type: _type,
+    type: type_of,
     isinstance: _isinstance,
     issubclass: _issubclass,
     callable: _callable,

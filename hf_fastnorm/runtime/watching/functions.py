@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
 from types import CellType, CodeType, FunctionType
@@ -33,12 +34,16 @@ def copy_for_call(watcher: Watcher, source: Source, args: tuple[Any, ...], kwarg
         watcher.refuse(survey.objection)
     watcher.compares_identities |= survey.compares_identities
 
-    cells = []
+    cells, namespace = [], Globals(watcher, function)
     for index, name in enumerate(code.co_freevars):
         cell = recorder.read(Read.ITEM, recorder.field(source, FunctionType, "__closure__"), index)
         cells.append(CellType(watcher.stand_in(recorder.read(Read.ATTRIBUTE, cell, "cell_contents", name))))
     # Fresh code, because the interpreter caches in it where it found each global.
-    copy = FunctionType(code.replace(), Globals(watcher, function), function.__name__, None, tuple(cells))
+    copy = FunctionType(code.replace(), namespace, function.__name__, None, tuple(cells))
+    free = dict(zip(code.co_freevars, cells, strict=True))
+    for name in survey.compared_with:
+        with suppress(KeyError):
+            watcher.compares_with(free[name].cell_contents if name in free else namespace[name])
 
     if not kwargs.keys() >= set(code.co_varnames[len(args) : code.co_argcount]):
         copy.__defaults__ = watcher.stand_in(recorder.field(source, FunctionType, "__defaults__"))
@@ -85,21 +90,26 @@ class _Survey(NamedTuple):
     """What code may do that no stand-in would hear of."""
 
     objection: str | None
-    compares_identities: bool  # it has an `is` whose right side is not a constant
+    compares_identities: bool = False  # it has an `is` whose right side could be anything
+    compared_with: tuple[str, ...] = ()  # the globals and free variables on the right side of the others
 
 
 @lru_cache(maxsize=1024)
 def _survey(code: CodeType) -> _Survey:
-    compares_identities = False
+    compares_identities, compared_with = False, []
     for previous, instruction in pairwise(_instructions(code)):
         name, variable = instruction.opname, instruction.argval
         rebinds_outer = name in ("STORE_DEREF", "DELETE_DEREF") and variable in code.co_freevars
         if rebinds_outer or name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            return _Survey(f"it changes `{variable}`", False)
+            return _Survey(f"it changes `{variable}`")
         if name.startswith("MATCH_"):
-            return _Survey("it matches a pattern", False)
-        compares_identities |= name == "IS_OP" and (previous.opname != "LOAD_CONST" or instruction.is_jump_target)
-    return _Survey(None, compares_identities)
+            return _Survey("it matches a pattern")
+        if name == "IS_OP":
+            is_free = previous.opname == "LOAD_DEREF" and previous.argval in code.co_freevars
+            is_named = is_free or previous.opname == "LOAD_GLOBAL"
+            compares_identities |= instruction.is_jump_target or not (is_named or previous.opname == "LOAD_CONST")
+            compared_with += [previous.argval] * is_named
+    return _Survey(None, compares_identities, tuple(compared_with))
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

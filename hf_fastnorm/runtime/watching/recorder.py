@@ -21,12 +21,13 @@ class Recorder:
         self.operand_slots: list[int] = []
         self._argument_count, self._keywords = argument_count, keywords
         self._slot_count = 1 + argument_count + len(keywords)
-        self._steps: dict[Hashable, Step] = {}
+        self.steps: list[Step] = []
+        self._required: set[Hashable] = set()
         self._results: dict[Hashable, tuple[int, Any]] = {}
         self._constant_slots: set[int] = set()
 
     def guard(self) -> Guard:
-        return Guard(list(self._steps.values()), self._argument_count, self._keywords, self.operand_slots)
+        return Guard(self.steps, self._argument_count, self._keywords, self.operand_slots)
 
     def read(self, action: Read, source: Source | None, key: Any = None, name: str = "") -> Source:
         """A repeated read is one step."""
@@ -34,7 +35,7 @@ class Recorder:
         identity = action, slot, key if type(key) is str else id(key)
         if identity not in self._results:
             self._results[identity] = self._slot_count, READS[action](value, key)
-            self._steps[identity] = Step(action, slot, key)
+            self.steps.append(Step(action, slot, key))
             self._slot_count += 1
         return Source(*self._results[identity], name)
 
@@ -51,8 +52,10 @@ class Recorder:
         return self.read(Read.FIELD, source, vars(cls)[name], f"{source.name}.{name}")
 
     def require(self, check: Check, source: Source, key: Any) -> None:
-        if source.slot not in self._constant_slots or check is Check.IS_NOT_SLOT:
-            self._steps.setdefault((check, source.slot, id(key)), Step(check, source.slot, key))
+        identity = check, source.slot, id(key)
+        if identity not in self._required and (source.slot not in self._constant_slots or check is Check.IS_NOT_SLOT):
+            self._required.add(identity)
+            self.steps.append(Step(check, source.slot, key))
 
     def pin(self, source: Source) -> Any:
         """Requires this very object, and returns it. The guard keeps it alive."""

@@ -22,14 +22,14 @@ _C: Any = torch._C
 _NAMESPACES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft)
 
 # Fields and operations whose answers follow from the operands' dtypes, devices and numbers of dimensions.
-_KIND_FIELDS = {"dtype", "device", "ndim", "layout", "itemsize", "is_cuda", "is_cpu", "is_mps", "is_xpu", "is_meta"}
-_KIND_QUERIES = {
+KIND_FIELDS = {"dtype", "device", "ndim", "layout", "itemsize", "is_cuda", "is_cpu", "is_mps", "is_xpu", "is_meta"}
+KIND_QUERIES = {
     *("dim", "ndimension", "is_floating_point", "is_complex", "element_size", "get_device", "type"),
     *("promote_types", "result_type", "can_cast"),
 }
-_VALUE_READS = {"item", "tolist", "numpy", "equal", "allclose", "__bool__", "__int__", "__float__", "__index__"}
+VALUE_READS = {"item", "tolist", "numpy", "equal", "allclose", "__bool__", "__int__", "__float__", "__index__"}
 # These give a tensor, but their effects are not operations that a dispatch mode would see.
-_HIDDEN_EFFECTS = {"requires_grad_", "detach_", "share_memory_", "apply_", "map_", "map2_", "rename_"}
+HIDDEN_EFFECTS = {"requires_grad_", "detach_", "share_memory_", "apply_", "map_", "map2_", "rename_"}
 
 
 def is_operation(function: Any) -> bool:
@@ -58,7 +58,7 @@ def get(watcher: Watcher, tensor: StandIn, name: str) -> Any:
 
     assert probe is not None
     recorder.pin(entry)
-    if name in _KIND_FIELDS:
+    if name in KIND_FIELDS:
         return getattr(probe, name)
     if name == "shape":
         return _shape(watcher, probe)
@@ -71,9 +71,9 @@ def get(watcher: Watcher, tensor: StandIn, name: str) -> Any:
 
 def operate(watcher: Watcher, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = operation.__name__
-    if name in _VALUE_READS:
+    if name in VALUE_READS:
         watcher.refuse("what it does depends on the values in its input")
-    if name in _HIDDEN_EFFECTS:
+    if name in HIDDEN_EFFECTS:
         watcher.refuse(f"it calls `{name}` on a tensor")
     args, kwargs = map_nested(partial(_argument, watcher, name), (args, kwargs))
     if name in ("size", "numel", "nelement", "__len__"):
@@ -114,7 +114,7 @@ def _argument(watcher: Watcher, name: str, value: Any) -> Any:
 def _result(watcher: Watcher, name: str, value: Any) -> Any:
     if isinstance(value, Tensor):
         return watcher.stand_in_for_result(value)
-    if name not in _KIND_QUERIES and value is not NotImplemented:
+    if name not in KIND_QUERIES and value is not NotImplemented:
         watcher.refuse(f"it calls `{name}`, which has an effect or tells of a tensor's memory or values")
     return value
 

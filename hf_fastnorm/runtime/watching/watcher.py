@@ -57,7 +57,7 @@ def watch(
     The guard does not cover the tensors' types, dtypes, devices and shapes, grad mode or autocast: the caller must.
     It must also see to what torch's operations do, such as drawing random numbers or writing to a probe.
     """
-    watcher = Watcher(len(args), tuple(kwargs), probe_for)
+    watcher = Watcher(Recorder(len(args), tuple(kwargs)), probe_for)
     try:
         result = watcher.run(function, args, kwargs)
         if watcher.refusal is not None:
@@ -68,8 +68,8 @@ def watch(
 
 
 class Watcher:
-    def __init__(self, argument_count: int, keywords: tuple[str, ...], probe_for: Callable[[Tensor], Tensor]) -> None:
-        self.recorder = Recorder(argument_count, keywords)
+    def __init__(self, recorder: Recorder, probe_for: Callable[[Tensor], Tensor]) -> None:
+        self.recorder = recorder
         self.refusal: str | None = None
         self.probes: list[Tensor] = []
         self.reads_leading_sizes = self.compares_identities = False
@@ -80,6 +80,7 @@ class Watcher:
         self._results: WeakValueDictionary[int, StandIn] = WeakValueDictionary()  # freed when the code drops them
         self._values: list[Source] = []  # those that are guarded by value
         self._operands: list[Source] = []
+        self._compared: dict[int, Source] = {}  # by slot, objects on the right side of an `is`
         self._lists: list[tuple[str, list[Any], tuple[Any, ...]]] = []  # name, copy, and what it held at first
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -92,7 +93,7 @@ class Watcher:
             callee, *given = (self.stand_in(Source(slot, value, names[slot])) for slot, value in roots)
             result = callee(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
             self._check_what_is_left()
-            return map_nested(_unwrapped, result)
+            return self._returned(result)
         except _Stop:
             pass
         except Exception as error:
@@ -126,6 +127,16 @@ class Watcher:
     def call(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return calls.call(self, callee, args, kwargs)
 
+    def call_patched(self, module: StandIn, patch: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Our `forward` does what the class's does."""
+        return calls.type_of(self, module).forward(module, *args, **kwargs)
+
+    def compares_with(self, value: Any) -> None:
+        if type(value) is StandIn and role_of(value).probe is None:
+            self._compared[role_of(value).source.slot] = role_of(value).source
+        elif type(value) not in _UNIQUE and id(value) not in calls.PURE_IDS:
+            self.compares_identities = True
+
     def special_method(self, owner: StandIn, name: str, args: tuple[Any, ...], kwargs: Any = None) -> Any:
         source = role_of(owner).source
         cls = type(source.value)
@@ -141,6 +152,8 @@ class Watcher:
             self.recorder.pin(method)
             self.compares_identities = True
             return getattr(object, name)(owner, *args)
+        if issubclass(cls, enum.Enum) and type(method.value) in attributes.C_METHODS:  # one that is a string too
+            return self.recorder.pin(method)(source.value, *(calls.real(self, each) for each in args))
         return attributes.bind(self, method, owner, cls)(*args, **kwargs or {})
 
     @staticmethod
@@ -155,7 +168,7 @@ class Watcher:
 
     def _new_stand_in(self, source: Source, stored: bool) -> Any:
         recorder, value, kind = self.recorder, source.value, type(source.value)
-        if _is_immutable(value):
+        if is_immutable(value):
             recorder.require(Check.IS if kind in _UNIQUE else Check.SAME, source, value)
             self._values += [source] * stored
             return value
@@ -200,21 +213,26 @@ class Watcher:
             self.stand_in(recorder.read(Read.ITEM, source, at, f"{source.name}[{at}]")) for at in range(length)
         )
 
+    def _returned(self, result: Any) -> Any:
+        return map_nested(_unwrapped, result)
+
     def _check_what_is_left(self) -> None:
         for name, copy, items in self._lists:
             if len(copy) != len(items) or not all(map(operator.is_, copy, items)):
                 self.refuse(f"it changes `{name}`")
         if self.scopes:
             self.refuse("it changes autocast or grad mode")
-        if self.compares_identities:
-            self._guard_identities()
+        self._guard_identities()
 
     def _guard_identities(self) -> None:
         """No stand-in hears of an `is`, so all that it might have compared must stay as alike or as apart as it is."""
-        for source in self._values:
-            self.recorder.pin(source)
         objects = [source for source, _ in self._by_id.values() if source.slot != NO_SLOT]
-        for a, b in combinations([*self._operands, *objects], 2):
+        pairs = [(a, b) for a in objects for b in self._compared.values() if a.value is not b.value]
+        if self.compares_identities:
+            pairs = list(combinations([*self._operands, *objects], 2))
+            for source in self._values:
+                self.recorder.pin(source)
+        for a, b in pairs:
             if a.value is b.value:
                 self.refuse(f"it uses `is`, and `{a.name}` and `{b.name}` are one tensor")
             alike = type(a.value) is type(b.value) or {a.slot, b.slot} <= set(self.recorder.operand_slots)
@@ -222,9 +240,9 @@ class Watcher:
                 self.recorder.require(Check.IS_NOT_SLOT, a, b.slot)
 
 
-def _is_immutable(value: Any) -> bool:
+def is_immutable(value: Any) -> bool:
     if type(value) in (tuple, torch.Size, frozenset):
-        return len(value) <= LONGEST_SEQUENCE and all(map(_is_immutable, value))
+        return len(value) <= LONGEST_SEQUENCE and all(map(is_immutable, value))
     return type(value) in _IMMUTABLE
 
 

@@ -1,0 +1,163 @@
+"""Cases that wait for the host: `generate()`, and encoders on short inputs."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import itertools
+import random
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import patch_model, report
+from . import peers
+from .architectures import random_tokens
+from .models import generate, new_model, shared_model
+from .operations import Cases
+from .timing import OURS, STOCK, Case, Entries, Work, measure_from_cold, wall_clock
+
+PROMPT, NEW_TOKENS = 128, 48
+NO_REPLAY = "ours, replay=False"
+RANDOM_CALLS = 200
+
+
+def _contenders(stock: Any) -> dict[str, Any]:
+    ours, plain = (patch_model(peers.sharing_weights(stock), replay=each) for each in ("auto", False))
+    return {STOCK: stock, OURS: ours, NO_REPLAY: plain}
+
+
+def _padded(batch: int, length: int, device: torch.device, side: slice) -> dict[str, Tensor]:
+    tokens = random_tokens(batch, length, device)
+    mask = torch.ones_like(tokens)
+    mask[1::2, side] = 0
+    return {"input_ids": tokens, "attention_mask": mask}
+
+
+def _prompt(batch: int, device: torch.device, length: int = PROMPT) -> dict[str, Any]:
+    return {**_padded(batch, length, device, slice(length // 4)), "pad_token_id": 0}
+
+
+def _decode(model: Any, inputs: dict[str, Any], call: int) -> Any:
+    return generate(model, inputs, NEW_TOKENS).logits
+
+
+def _compiled_decoding(stock: Any, inputs: dict[str, Any]) -> Work:
+    """Transformers compiles each step by itself, with CUDA graphs, once it is given a static cache."""
+    from transformers import StaticCache
+
+    torch.compiler.reset()
+    model, cache = peers.sharing_weights(stock), StaticCache(stock.config, max_cache_len=PROMPT + NEW_TOKENS)
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+    def decode(call: int) -> Any:
+        cache.reset()
+        return generate(model, inputs, NEW_TOKENS, **{keyword: cache}).logits
+
+    return decode
+
+
+def _measured(work: dict[str, Work], ours: Any, calls: int = 1, rounds: int = 7) -> Entries:
+    entries = measure_from_cold(Case(work, wall_clock(calls, warm_ups=int(calls > 1)), rounds))
+    entries[OURS]["held_bytes"] = report(ours).to_dict()["replay"]["held_bytes"]
+    return entries
+
+
+def _decoding(load: Callable[[], Any], batch: int, device: torch.device, compiles: bool) -> Entries:
+    models, inputs = _contenders(load()), _prompt(batch, device)
+    work: dict[str, Work] = {key: partial(_decode, model, inputs) for key, model in models.items()}
+    if compiles:
+        work[peers.COMPILED] = _compiled_decoding(models[STOCK], inputs)
+    # With cuDNN's attention, stock does not repeat its own bits on a padded batch.
+    uses_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(uses_cudnn and batch == 1)
+    try:
+        return _measured(work, models[OURS], rounds=5)
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(uses_cudnn)
+
+
+def _with_lora(name: str, device: torch.device) -> Any:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    config = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    return inject_adapter_in_model(config, new_model(name, device)).eval()
+
+
+def _unseen_lengths(name: str, device: torch.device) -> Entries:
+    """Each call has lengths of its own, so there are no outputs to compare."""
+    models, lengths = _contenders(shared_model(name, device)), itertools.count(2 * PROMPT, NEW_TOKENS)
+
+    def decode(model: Any, call: int) -> None:
+        _decode(model, _prompt(1, device, next(lengths)), call)
+
+    for model in models.values():
+        _decode(model, _prompt(1, device), 0)
+    clock = wall_clock(warm_ups=0)
+    return {
+        key: {"identical": None, "microseconds": [round(clock(partial(decode, models[key]))())]}
+        for key in (STOCK, OURS)
+    }
+
+
+def _embed(model: Any, inputs: dict[str, Tensor], call: int) -> Tensor:
+    return model(**inputs).last_hidden_state
+
+
+def _encoding(name: str, shape: tuple[int, int], device: torch.device) -> Entries:
+    models, inputs = _contenders(shared_model(name, device)), _padded(*shape, device, slice(-shape[1] // 4, None))
+    work: dict[str, Work] = {key: partial(_embed, model, inputs) for key, model in models.items()}
+    if device.type == "cuda":
+        torch.compiler.reset()
+        compiled = torch.compile(peers.sharing_weights(models[STOCK]), mode="reduce-overhead")
+        work[peers.COMPILED] = partial(_embed, compiled, inputs)
+    return _measured(work, models[OURS], calls=10, rounds=15)
+
+
+def _random_lengths(name: str, device: torch.device) -> Case:
+    """Each round starts from a new patch, so that nothing has been recorded yet."""
+    stock, lengths = shared_model(name, device), random.Random(0).choices(range(8, 65), k=RANDOM_CALLS)
+    inputs = [_padded(1, length, device, slice(0)) for length in lengths]
+    models = _contenders(stock)
+
+    def run(model: Any, call: int) -> Tensor:
+        return [_embed(model, each, call) for each in inputs][-1]
+
+    def clock(work: Any) -> Callable[[], float]:
+        model = work.args[0]
+
+        def sample() -> float:
+            if model is not stock:
+                patch_model(model, replay=model is models[OURS] and "auto")
+            return wall_clock(warm_ups=0)(work)()
+
+        return sample
+
+    return Case({key: partial(run, model) for key, model in models.items()}, clock, rounds=5)
+
+
+def decoding_cases(device: torch.device) -> Cases:
+    tokens, on_gpu = f"decode {PROMPT} + {NEW_TOKENS} tokens", device.type == "cuda"
+    if on_gpu:
+        for name in ("llama-3.1-8b", "gemma-3-1b", "qwen3-0.6b"):
+            yield f"{name}, {tokens}", partial(_decoding, partial(shared_model, name, device), 1, device, True)
+        load = partial(shared_model, "qwen3-0.6b", device)
+        yield f"qwen3-0.6b, padded batch of 16, {tokens}", partial(_decoding, load, 16, device, True)
+        yield f"qwen3-0.6b, unseen lengths, {NEW_TOKENS} tokens", partial(_unseen_lengths, "qwen3-0.6b", device)
+        load = partial(new_model, "granite-3.1-1b-a400m", device)
+        yield f"granite-3.1-1b-a400m (experts), {tokens}", partial(_decoding, load, 1, device, False)
+        if importlib.util.find_spec("peft"):
+            load = partial(_with_lora, "qwen3-0.6b", device)
+            yield f"qwen3-0.6b with LoRA, {tokens}", partial(_decoding, load, 1, device, False)
+    else:
+        for dtype in (torch.float32, torch.bfloat16):
+            load = partial(new_model, "smollm2-135m", device, dtype)
+            title = f"smollm2-135m in {str(dtype).removeprefix('torch.')}, {tokens}"
+            yield title, partial(_decoding, load, 1, device, False)
+    encoder, shapes = ("bert-base", ((1, 32), (8, 128))) if on_gpu else ("minilm-l6", ((1, 16),))
+    for shape in shapes:
+        yield "{}, {} x {} with a mask".format(encoder, *shape), partial(_encoding, encoder, shape, device)
+    yield f"{encoder}, {RANDOM_CALLS} calls of random lengths", partial(_random_lengths, encoder, device)

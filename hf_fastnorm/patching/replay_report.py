@@ -1,0 +1,58 @@
+"""The part of a report that tells what is replayed."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from typing import NamedTuple
+
+from torch import nn
+
+from ..replay.replayer import REPLAYED, Replayer
+from .counts import patches_in
+
+
+class Layer(NamedTuple):
+    name: str
+    calls: Counter[str]  # by how they were served
+    gaps: list[str]
+    graphs: int
+    without_graph: list[str]  # why a segment plays as a list of operations on a GPU
+
+    @property
+    def text(self) -> str:
+        notes = ["replay", *[f"gaps at {', '.join(self.gaps)}"] * bool(self.gaps)]
+        notes += ["as CUDA graphs"] * bool(self.graphs)
+        return ", ".join([*notes, *(f"partly without a graph: {reason}" for reason in self.without_graph)])
+
+
+class Replays:
+    """It holds no recording, so it can be read after the model has been freed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        found = {name: patch.replayer for name, patch in patches_in(model).values() if patch.replayer is not None}
+        self._found = {name: (weakref.ref(replayer), replayer.calls) for name, replayer in found.items()}
+
+    def _alive(self) -> list[Replayer]:
+        return [replayer for reference, _ in self._found.values() if (replayer := reference()) is not None]
+
+    def settle(self) -> None:
+        """Brings the regions' counts up to date with what CUDA graphs have run."""
+        for replayer in self._alive():
+            replayer.settle()
+
+    def layers(self) -> list[Layer]:
+        layers = []
+        for name, (reference, calls) in self._found.items():
+            gaps, segments = (replayer.gaps(), replayer.graphed_segments()) if (replayer := reference()) else ([], [])
+            reasons = dict.fromkeys(each.objection for each in segments if each.objection)
+            layers.append(Layer(name, calls.copy(), gaps, sum(len(each.graphs) for each in segments), [*reasons]))
+        return layers
+
+    def held_bytes(self) -> int:
+        stacks = {replayer.stack for replayer in self._alive()}
+        return sum(pool.bytes for stack in stacks for pool in list(stack.pools.values()))
+
+
+def replayed_calls(layers: list[Layer]) -> int:
+    return sum(layer.calls[REPLAYED] for layer in layers)

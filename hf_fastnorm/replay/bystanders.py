@@ -1,0 +1,50 @@
+"""Whether a capture could disturb another thread: one that synchronises the GPU meanwhile gets an error."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType, ModuleType
+
+SHORTEST_WAIT = 1.0  # seconds. A thread that wakes more often is polling.
+
+_GPU_PACKAGES = {"torch", "transformers", "accelerate", "triton", "cupy", "jax", "cuda"}
+_WAIT = threading.Condition.wait.__code__
+# Where a thread stays until another ends, or until it is given work. Some have other names in later Pythons.
+_PARKED = {("threading", "join"), ("threading", "_wait_for_tstate_lock"), ("concurrent.futures.thread", "_worker")}
+
+
+def others_are_waiting() -> bool:
+    own = threading.get_ident()
+    frames = [frame for thread, frame in sys._current_frames().items() if thread != own]
+    return all(_is_waiting(frame) or not any(map(_may_use_gpu, _callers(frame))) for frame in frames)
+
+
+def _is_waiting(frame: FrameType) -> bool:
+    """Events, queues and futures all wait on a condition, which takes a waiter off its list to wake it."""
+    if frame.f_code is _WAIT:
+        names = frame.f_locals
+        is_patient = names.get("timeout") is None or names["timeout"] >= SHORTEST_WAIT
+        return is_patient and names.get("waiter") in names["self"]._waiters
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) in _PARKED
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _may_use_gpu(frame: FrameType) -> bool:
+    """A notebook's own threads, for one, run no code that knows of torch."""
+    if frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
+        return False
+    return frame.f_globals.get("__name__") == "__main__" or any(map(_is_of_gpu, list(frame.f_globals.values())))
+
+
+def _is_of_gpu(value: object) -> bool:
+    kind = type(value)
+    is_named = issubclass(kind, type) or kind.__name__ in ("function", "builtin_function_or_method")
+    home = vars(value).get("__name__") if issubclass(kind, ModuleType) else (value if is_named else kind).__module__
+    return str(home).partition(".")[0] in _GPU_PACKAGES

@@ -1,0 +1,1 @@
+"""Plays segments as CUDA graphs."""

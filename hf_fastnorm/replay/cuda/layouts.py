@@ -1,0 +1,82 @@
+"""How tensors cross a graph's edge: as copies of their memory, with the same strides and the same alignment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...errors import Declined
+from ...runtime.planner import allocator
+from ..operators import storage_of
+
+ALIGNMENT = 256  # cuBLAS picks its kernel by an address's alignment, up to this
+MOST_BYTES = 64 << 20  # of one tensor
+
+
+def span(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def staging_for(tensor: Tensor) -> Tensor:
+    """An empty tensor that lies in memory just as this one does."""
+    if span(tensor) > MOST_BYTES or tensor.is_conj():
+        raise Declined("copying a segment's input would take too long")
+    size = tensor.element_size()
+    offset = tensor.data_ptr() % ALIGNMENT // size
+    return tensor.new_empty(offset + span(tensor) // size).as_strided(tensor.shape, tensor.stride(), offset)
+
+
+class _View(NamedTuple):
+    base: int  # its place among the new tensors and then the inputs
+    geometry: tuple[Any, ...] | None = None  # shape, strides, and offset from the base. None for the base itself.
+
+
+class Outputs:
+    """Makes new tensors that share memory with each other and with the inputs as the captured outputs do."""
+
+    def __init__(self, outputs: Sequence[Tensor], inputs: Sequence[Any]) -> None:
+        given = {storage_of(each): at for at, each in enumerate(inputs) if isinstance(each, Tensor)}
+        bases: dict[int, Tensor] = {}
+        for each in outputs:
+            if storage_of(each) not in given and storage_of(each) not in bases:
+                bases[storage_of(each)] = _whole(each)
+        places = {key: at for at, key in enumerate(bases)} | {key: len(bases) + at for key, at in given.items()}
+        tensors = [*bases.values(), *inputs]
+        views = [_view(each, places[storage_of(each)], tensors) for each in outputs]
+
+        self.captured = [each.data_ptr() for each in bases.values()]
+        self.sizes = [span(each) for each in bases.values()]
+        self.allocators: list[Callable[[], Tensor]] = [
+            allocator(tuple(each.shape), each.stride(), each.dtype, each.device) for each in bases.values()
+        ]
+        are_the_bases = views == [_View(at) for at in range(len(bases))]
+        self.finish = None if are_the_bases else partial(_views_of, views)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """The tensor itself if it reaches over all its storage, or else a flat one that does."""
+    size = tensor.untyped_storage().nbytes()
+    if size > MOST_BYTES:
+        raise Declined("copying a segment's output would take too long")
+    return tensor if span(tensor) == size else tensor.as_strided((size // tensor.element_size(),), (1,), 0)
+
+
+def _view(tensor: Tensor, place: int, tensors: Sequence[Tensor]) -> _View:
+    base = tensors[place]
+    if base.dtype != tensor.dtype or tensor.is_conj() or tensor.is_neg():
+        raise Declined("a segment gives a view in another dtype")
+    offset = int(tensor.storage_offset() - base.storage_offset())
+    return _View(place, None if tensor is base else (tensor.shape, tensor.stride(), offset))
+
+
+def _views_of(views: Sequence[_View], tensors: Sequence[Tensor]) -> list[Tensor]:
+    made = []
+    for place, geometry in views:
+        base = tensors[place]
+        made.append(base if geometry is None else base.as_strided(*geometry[:2], base.storage_offset() + geometry[2]))
+    return made

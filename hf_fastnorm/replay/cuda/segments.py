@@ -1,0 +1,128 @@
+"""Plays a segment as a CUDA graph where it can, and otherwise as the list of its operations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...backends.cuda import nvrtc
+from ...backends.cuda.launch import driver, primary_context
+from ...errors import Declined, NotNow, declining
+from ..bystanders import others_are_waiting
+from ..counting import Counters, Increases, count, uncounted
+from ..player import Player
+from ..recording import is_same
+from ..script import Segment, Stretch, Variable
+from ..stack import GRAPH_COST, Stack
+from . import copies
+from .graph import Graph
+from .pool import Pool
+
+MOST_STREAMS = 4  # each needs a pool of its own
+FEWEST_KERNELS = 2  # a graph costs the host about as much as one operation does
+FIRST_WAIT, LONGEST_WAIT = 4, 256  # calls between two tries
+
+
+def graphed(player: Player, stack: Stack, device: torch.device, counters: Counters) -> list[Segment]:
+    return [
+        GraphedSegment(segment, stretch, player.script.weights, stack, device, counters)
+        if sum(step.computes for step in stretch.segment) >= FEWEST_KERNELS and not nvrtc.missing()
+        else segment
+        for segment, stretch in zip(player.segments, player.script.stretches, strict=True)
+    ]
+
+
+class GraphedSegment:
+    def __init__(
+        self,
+        listed: Segment,
+        stretch: Stretch,
+        weights: frozenset[Variable],
+        stack: Stack,
+        device: torch.device,
+        counters: Counters,
+    ) -> None:
+        self._listed, self._stack, self._device, self._counters = listed, stack, device, counters
+        self._launches, self._increases = 0, Increases()  # since they were last counted, and what each one counts
+        tensors = [(at, each) for at, each in enumerate(stretch.inputs) if each in stretch.checked]
+        self._moving = [at for at, each in tensors if each not in weights]
+        self._weights = [at for at, each in tensors if each in weights]
+        self._changes_input = any(step.changes_input for step in stretch.segment)
+        self.graphs: dict[int, Graph] = {}  # by stream
+        self.objection: str | None = None  # why the latest try gave no graph
+        self._wait = self._next_wait = 0
+        self._stream = partial(torch._C._cuda_getCurrentRawStream, device.index)
+        self._context, self._current_context = int(primary_context(device.index)), driver().cuCtxGetCurrent
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if int(self._current_context()[1]) != self._context:
+            return self._from_elsewhere(inputs)
+        if torch._C._cuda_isCurrentStreamCapturing():  # the user's own graph takes the operations one by one
+            return self._listed(*inputs)
+        graph = self.graphs.get(stream := self._stream())
+        if graph is not None and (outputs := graph.play(inputs, stream)) is not None:
+            self._launches += 1
+            return outputs
+        outputs = self._listed(*inputs)
+        self._wait -= 1
+        if self._wait < 0 and self._stack.lock.acquire(blocking=False):
+            try:
+                self._try_capture(inputs, outputs, stream)
+            finally:
+                self._stack.lock.release()
+        return outputs
+
+    def settle(self) -> None:
+        """Adds the launches so far to the regions' counts."""
+        launches, self._launches = self._launches, 0
+        count(self._increases, launches)
+
+    __del__ = settle
+
+    def _from_elsewhere(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Another GPU is current, or a green context, which has only a share of this one."""
+        if torch.cuda.current_device() == self._device.index:
+            return self._listed(*inputs)
+        with torch.cuda.device(self._device):
+            return self(*inputs)
+
+    def _try_capture(self, inputs: Sequence[Any], expected: Sequence[Any], stream: int) -> None:
+        self._wait = self._next_wait = min(max(2 * self._next_wait, FIRST_WAIT), LONGEST_WAIT)
+        if (graph := self.graphs.get(stream)) is not None and graph.has_weights_of(inputs):
+            return
+        self.graphs.pop(stream, None)
+        self.settle()
+        try:
+            self._require_capturable(inputs, stream)
+            self._stack.pay(GRAPH_COST)
+            with declining("the capture failed"), uncounted(self._counters) as increases:
+                copies.kernel(self._device)
+                pools, key = self._stack.pools, (self._device.index, stream)
+                pool = pools.get(key) or pools.setdefault(key, Pool(self._device))
+                graph = Graph(self._listed, inputs, self._moving, self._weights, pool)
+                if not is_same([*(graph.play(inputs, stream) or ())], [*expected]):
+                    raise Declined("its graph did not give the bits of its operations")
+            self.graphs[stream], self._increases, self.objection, self._wait = graph, increases, None, 0
+        except NotNow as reason:
+            self.objection, self._next_wait = str(reason), min(self._next_wait, 4 * FIRST_WAIT)
+        except (Declined, torch.OutOfMemoryError) as reason:
+            self.objection = str(reason) if isinstance(reason, Declined) else "memory ran out during the capture"
+            self._wait = 16 * LONGEST_WAIT
+
+    def _require_capturable(self, inputs: Sequence[Any], stream: int) -> None:
+        stack, tensors = self._stack, [inputs[at] for at in (*self._moving, *self._weights)]
+        if self._changes_input or not self._moving:
+            raise Declined("it changes a tensor from before a gap, or takes none")
+        if torch.is_autocast_enabled("cuda") and any(
+            each.requires_grad and each.dtype == torch.float32 for each in tensors
+        ):
+            raise Declined("autocast keeps its own copies of the weights")
+        if stack.credit < 0:
+            raise NotNow("its shapes or its weights' addresses change too often")
+        if (self._device.index, stream) not in stack.pools and len(stack.pools) >= MOST_STREAMS:
+            raise NotNow("the model runs on too many streams")
+        if not (stack.always or others_are_waiting()):
+            raise NotNow("another thread was at work, which a capture could disturb (replay=True captures anyway)")

@@ -1,0 +1,59 @@
+"""What a model's repeated layers share: their players, their GPU memory, and a budget for recording."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from .player import Player
+
+MOST_SHAPES = 16
+MOST_PLAYERS = 8  # for one shape: kinds of layer, with and without a mask, an adapter on and off
+
+# Recording must pay for itself. All is counted in calls of one layer by its own code.
+WATCH_COST, GRAPH_COST = 60, 5
+ALLOWANCE = 2000  # to start with
+EARNED_BY_REPLAY, EARNED_OTHERWISE = 0.5, 0.02
+
+
+class Shape:
+    """What is known of calls with hidden states of one shape."""
+
+    def __init__(self) -> None:
+        self.players: list[Player] = []  # the newest first
+        self.refusals: dict[Any, tuple[str, int]] = {}  # by kind of layer: why, and until which call of the stack
+        self.scout: int | None = None  # the `id` of the one layer that is observed while there is no player
+
+
+class Stack:
+    def __init__(self, always: bool, numbering: Collection[str]) -> None:
+        self.always, self.numbering = always, frozenset(numbering)
+        self.described = [always, sorted(numbering)]  # what a pickle stores, once for all the layers
+        self.shapes: dict[torch.Size, Shape] = {}  # the latest last
+        self.credit: float = ALLOWANCE
+        self.lock = threading.Lock()  # for recording
+        self.pools: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()  # by device and stream
+
+    def shape(self, size: torch.Size) -> Shape:
+        self.shapes[size] = found = self.shapes.pop(size, None) or Shape()
+        if len(self.shapes) > MOST_SHAPES:
+            del self.shapes[next(iter(self.shapes))]
+        return found
+
+    def pay(self, cost: float) -> None:
+        self.credit = min(self.credit, 4 * ALLOWANCE) - cost
+
+
+_rebuilt: WeakValueDictionary[int, Stack] = WeakValueDictionary()
+
+
+def stack_for(described: list[Any]) -> Stack:
+    """A copy's or a pickle's layers all name one list, and so get one new stack."""
+    if (stack := _rebuilt.get(id(described))) is None:
+        stack = _rebuilt[id(described)] = Stack(*described)
+        stack.described = described
+    return stack

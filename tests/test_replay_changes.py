@@ -1,0 +1,328 @@
+"""Whatever changes between two calls, or in a gap, the next result is stock's."""
+
+import copy
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from replaying import Decoder, Race, gaps, layer_calls, replaying, twins
+from support import assert_same
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from hf_fastnorm import patch_model, report
+from hf_fastnorm.patching.patch import patch_of
+from hf_fastnorm.replay import recording, stack
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def last(model):
+    return model.model.layers[-1]
+
+
+def optimiser_step(model):
+    for each in model.parameters():
+        each.grad = torch.randn_like(each)
+    torch.optim.SGD(model.parameters(), 0.01).step()
+
+
+def new_data(model):
+    for each in model.parameters():
+        each.data = each.data * 1.01
+
+
+def trip_to_the_cpu(model):
+    device = model.device
+    model.cpu()
+    torch.cuda.empty_cache()
+    optimiser_step(model)
+    model.to(device)
+
+
+def another_attention(model):
+    model.set_attn_implementation("sdpa" if model.config._attn_implementation == "eager" else "eager")
+
+
+def transposed_weight(model):
+    weight = last(model).mlp.down_proj.weight
+    weight.data = weight.data.T.contiguous().T
+
+
+def new_projection(model):
+    old = last(model).self_attn.o_proj
+    last(model).self_attn.o_proj = nn.Linear(*old.weight.shape[::-1], device=model.device, dtype=model.dtype)
+
+
+CHANGES = {
+    "an optimiser step": optimiser_step,
+    "assigned weights": lambda model: model.load_state_dict(
+        {name: each * 0.9 for name, each in model.state_dict().items()}, assign=True
+    ),
+    "new data": new_data,
+    "a trip to the CPU": trip_to_the_cpu,
+    "a transposed weight": transposed_weight,
+    "another attention": another_attention,
+    "a new projection": new_projection,
+    "a new activation": lambda model: setattr(last(model).mlp, "act_fn", nn.Softplus(torch.rand(()).item() + 1)),
+    "a new epsilon": lambda model: setattr(last(model).post_attention_layernorm, "variance_epsilon", 0.1),
+    "a new scaling": lambda model: setattr(last(model).self_attn, "scaling", torch.rand(()).item()),
+    "a forward on the instance": lambda model: setattr(last(model).mlp.up_proj, "forward", up_by_repeating),
+    "a hook": lambda model: last(model).mlp.register_forward_hook(lambda module, args, output: output * 1.5),
+    "no hooks": lambda model: last(model).mlp._forward_hooks.clear(),
+    "training mode": lambda model: model.train(not model.training),
+}
+
+
+def up_by_repeating(x):
+    return x.repeat(1, 1, 2)[..., :256]
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_between_two_steps(name, device):
+    Race(*twins(device=device)).change(CHANGES[name])
+
+
+def test_a_cast(device):
+    Race(*twins(device=device)).change(lambda model: model.bfloat16(), restart=True)
+
+
+def test_replaced_code(device, monkeypatch):
+    race, linear = Race(*twins(device=device)), F.linear
+    monkeypatch.setattr(F, "linear", lambda *args: linear(*args) * 0.9)
+    race.change(id)
+    monkeypatch.setattr(type(last(race.models[0]).mlp), "forward", lambda self, x: x.tanh() * 2)
+    race.change(id)
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+def test_autocast(weights, device):
+    race = Race(*twins(device=device, dtype=weights))
+    for dtype in (torch.bfloat16, torch.float16) if weights == torch.float32 else (torch.bfloat16,):
+        with torch.autocast(device, dtype):
+            for decoder in race.decoders:
+                decoder.restart()
+            before = layer_calls(race.models[1])["replayed"]
+            race.step(8)
+            assert layer_calls(race.models[1])["replayed"] > before
+
+
+def test_a_mode_sees_every_operation(device):
+    race, totals = Race(*twins(device=device)), []
+    for decoder in race.decoders:
+        with FlopCounterMode(display=False) as counter:
+            decoder.step()
+        totals.append(counter.get_total_flops())
+    assert totals[0] == totals[1]
+
+
+def test_a_default_device_does_not_stop_it(device):
+    with torch.device(device):
+        Race(*twins(device=device))
+
+
+def test_lora_adapters(device):
+    peft = pytest.importorskip("peft")
+    stock, _ = twins(device=device)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    stock = peft.get_peft_model(stock, config).eval()
+    stock.add_adapter("other", config)
+    race = Race(stock.eval(), patched := patch_model(copy.deepcopy(stock), replay=True))
+    assert len(gaps(patched)) == 2
+
+    def rescale(model):
+        last(model.get_base_model()).mlp.down_proj.set_scale("other", 3.0)
+
+    race.change(lambda model: model.set_adapter("other"))
+    race.change(rescale)
+    for name in ("disable_adapter_layers", "enable_adapter_layers", "merge_adapter", "unmerge_adapter"):
+        race.change(lambda model, name=name: getattr(model.base_model, name)())
+
+
+@pytest.mark.parametrize("place", ["", "self_attn", "self_attn.k_proj", "post_attention_layernorm", "mlp.act_fn", None])
+def test_hooks_fire_as_in_stock(place, device):
+    race, seen = Race(*twins(device=device)), []
+
+    def hook(module, args, output):
+        value = output if isinstance(output, torch.Tensor) else output[0]
+        seen.append(value.sum().item())
+
+    handles = [
+        nn.modules.module.register_module_forward_hook(hook)
+        if place is None
+        else last(model).get_submodule(place).register_forward_hook(hook)
+        for model in race.models[: 1 if place is None else 2]
+    ]
+    try:
+        for _ in range(8):
+            race.step()
+            assert seen and seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+            seen.clear()
+        with nullcontext() if place is None else replaying(race.models[1]):
+            race.step()
+    finally:
+        for handle in handles:
+            handle.remove()
+    seen.clear()
+    race.settle()
+    assert not seen and len(gaps(race.models[1])) >= 2
+
+
+SURPRISES = {
+    "another dtype": lambda model, args, output: output.bfloat16(),
+    "another shape": lambda model, args, output: output[:1],
+    "a number": lambda model, args, output: 0.5,
+    "a changed input": lambda model, args, output: (args[0].mul_(2), output[:1])[1],
+    "a changed module": lambda model, args, output: setattr(last(model).mlp, "act_fn", nn.Tanh()),
+    "moved weights": lambda model, args, output: new_data(last(model).mlp),
+}
+
+
+@pytest.mark.parametrize("name", SURPRISES)
+def test_a_gap_that_suddenly_does_something_else(name, device):
+    models, calls = twins(device=device), [[], []]
+    for model, made in zip(models, calls, strict=True):
+
+        def hook(module, args, output, model=model, made=made):
+            made.append(None)
+            return SURPRISES[name](model, args, output) if len(made) == 12 else None
+
+        last(model).self_attn.o_proj.register_forward_hook(hook)
+    race = Race(*models)
+    race.step(4)
+    race.settle()
+    assert len(calls[0]) == len(calls[1])
+    assert_same(*([each.keys for each in decoder.cache.layers] for decoder in race.decoders))
+
+
+def test_an_error_in_a_gap_comes_through_the_layers_own_code(device):
+    _, patched = twins(device=device)
+    calls = []
+
+    def hook(*_):
+        calls.append(None)
+        if len(calls) == 10:
+            raise KeyError("from the hook")
+
+    last(patched).mlp.up_proj.register_forward_hook(hook)
+    decoder = Decoder(patched)
+    with replaying(patched):
+        for _ in range(8):
+            decoder.step()
+    with pytest.raises(KeyError, match="from the hook") as caught:
+        decoder.step()
+    assert [each.path.name for each in caught.traceback].count("modeling_llama.py") == 4 and len(calls) == 10
+    assert [layer.keys.shape[2] for layer in decoder.cache.layers] == [18, 18]
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.count = nn.Linear(8, 8), 0
+
+    def forward(self, x):
+        return self.inner(x).relu() + x
+
+
+class Counting(Layer):
+    def forward(self, x):
+        self.count += 1
+        return self.inner(x) * self.count
+
+
+class Branching(Layer):
+    def forward(self, x):
+        return self.inner(x) * 2 if x.sum() > 0 else self.inner(x) - 1
+
+
+class InPlace(Layer):
+    def forward(self, x):
+        x += self.inner(x).relu()
+        return x
+
+
+class Prepared(Layer):
+    def prepare(self):
+        self.offset = torch.rand(8, device=self.inner.weight.device)
+
+    def forward(self, x):
+        y = self.inner(x).relu()
+        self.prepare()
+        y += self.offset
+        return (y * x).sin()
+
+
+class Viewing(Layer):
+    def forward(self, x):
+        y = self.inner(x).tanh()
+        return y[:, :4], y[:, 2:], x[1:], self.inner.bias
+
+
+@pytest.mark.parametrize(
+    ("cls", "said"),
+    [
+        (Counting, "it changes `self.count`"),
+        (Branching, "depends on the values"),
+        (InPlace, "changes a tensor that others can see"),
+        (Prepared, "gaps at Prepared.prepare"),
+        (Viewing, "replayed x"),
+    ],
+)
+def test_layers_of_the_users_own(cls, said, device):
+    stock = nn.ModuleList([cls()]).to(device)
+    patched, results = patch_model(copy.deepcopy(stock), replay=True), []
+    for (layer,) in (stock, patched):
+        torch.manual_seed(0)
+        inputs = torch.randn(8, 2, 8, device=device).unbind()
+        outputs = [layer(x) for x in map(torch.clone, inputs)]
+        if cls is Viewing:
+            outputs[-1][0].zero_()  # which shows in the view beside it
+        results.append(outputs)
+    assert_same(*results)
+    assert said in report(patched).replay["0"]
+
+
+def test_a_failed_recording_is_not_tried_at_every_call(device, monkeypatch):
+    tries = []
+
+    def fail(*_):
+        tries.append(None)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(recording, "_watched", fail)
+    stock, patched = twins(device=device)
+    decoders = Decoder(stock), Decoder(patched)
+    for _ in range(30):
+        assert_same(*(each.step().logits for each in decoders))
+    assert len(tries) == 1 and "memory ran out" in str(report(patched))
+
+
+def test_a_setting_that_changes_all_the_time_costs_few_recordings(monkeypatch):
+    monkeypatch.setattr(stack, "ALLOWANCE", 3 * stack.WATCH_COST)
+    race = Race(*twins(replay="auto"))
+    for step in range(30):
+        for model in race.models:
+            last(model).self_attn.scaling = 1 / (step + 1)
+        race.step()
+    assert "change too often" in str(report(race.models[1]))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_changes_between_calls(seed, device):
+    chooser, race = random.Random(seed), Race(*twins("qwen3", device))
+    budget = patch_of(last(race.models[1])).replayer.stack
+    for turn in range(25):
+        budget.credit = stack.ALLOWANCE
+        changes, batch = chooser.sample(list(CHANGES.values()), chooser.randint(0, 2)), chooser.choice([0, 0, 0, 1, 2])
+        for decoder in race.decoders:
+            torch.manual_seed(turn)
+            for change in changes:
+                change(decoder.model)
+            if batch:
+                decoder.batch = batch
+                decoder.restart()
+        race.step(chooser.randint(1, 6))
+    calls = layer_calls(race.models[1])
+    assert calls["replayed"] > calls.total() / 3

@@ -1,0 +1,146 @@
+"""What only CUDA graphs can get wrong: streams, flags, memory, and other people's captures."""
+
+import gc
+import threading
+import time
+
+import pytest
+import torch
+from replaying import Race, assert_generate_alike, generated, graphs, layer_calls, replaying, twins
+from support import assert_same, tokens
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hf_fastnorm import report
+from hf_fastnorm.backends.cuda import nvrtc
+from hf_fastnorm.replay.bystanders import others_are_waiting
+from hf_fastnorm.replay.cuda import copies, graph
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+gpu = pytest.mark.gpu
+
+
+def encoders():
+    """Two that give the same, with the second replayed."""
+    stock, patched = twins("bert", "cuda")
+    assert_encode_alike(stock, patched)
+    return stock, patched
+
+
+def assert_encode_alike(stock, patched):
+    with replaying(patched):
+        for _ in range(6):
+            ids = torch.randint(3, 30, (2, 9), device="cuda")
+            assert_same(patched(ids)[0], stock(ids)[0])
+
+
+@pytest.mark.skipif(nvrtc.missing() is not None, reason="needs NVRTC")
+def test_the_copy_kernel_compiles():
+    assert b"copies" in nvrtc.compile_source(copies.SOURCE, "sm_80")
+
+
+@pytest.mark.parametrize(
+    ("work", "is_waiting"),
+    [
+        (lambda stop: stop.wait(), True),
+        (lambda stop: stop.wait(60), True),
+        (lambda stop: [None for _ in iter(lambda: stop.wait(0.01), True)], False),
+        (lambda stop: [time.sleep(0.01) for _ in iter(stop.is_set, True)], False),
+    ],
+    ids=["waits", "waits for long", "polls", "sleeps"],
+)
+def test_which_threads_count_as_waiting(work, is_waiting):
+    (thread := threading.Thread(target=work, args=(stop := threading.Event(),))).start()
+    answers = [time.sleep(0.02) or others_are_waiting() for _ in range(10)]
+    stop.set()
+    thread.join()
+    assert any(answers) == is_waiting
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("allow_tf32", torch.float32), ("allow_bf16_reduced_precision_reduction", torch.bfloat16)]
+)
+def test_matrix_flags(name, dtype, monkeypatch):
+    race = Race(*twins(device="cuda", dtype=dtype))
+    monkeypatch.setattr(torch.backends.cuda.matmul, name, not getattr(torch.backends.cuda.matmul, name))
+    race.change(id)
+
+
+@gpu
+def test_the_choice_of_attention_kernel():
+    models = encoders()
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_encode_alike(*models)
+    assert_encode_alike(*models)
+
+
+@gpu
+def test_two_streams_at_once():
+    stock, patched = encoders()
+    streams, inputs = [torch.cuda.Stream(), torch.cuda.Stream()], torch.randint(3, 30, (40, 2, 9), device="cuda")
+    torch.cuda.synchronize()
+    outputs = []
+    for index, ids in enumerate(inputs):
+        with torch.cuda.stream(streams[index % 2]):
+            torch.cuda._sleep(2_000_000 * (index % 3))
+            outputs.append(patched(ids)[0])
+    torch.cuda.synchronize()
+    assert_same(outputs, [stock(ids)[0] for ids in inputs])
+    assert graphs(patched) == 2 * 3
+
+
+@gpu
+def test_inside_the_users_own_graph():
+    stock, patched = encoders()
+    hidden, own = torch.randn(2, 9, 192, device="cuda"), torch.cuda.CUDAGraph()
+    with replaying(patched):
+        for _ in range(6):
+            patched.encoder(hidden)
+    with torch.cuda.graph(own):
+        output = patched.encoder(hidden)[0]
+    for _ in range(2):
+        hidden.normal_()
+        own.replay()
+        assert_encode_alike(stock, patched)
+        assert_same(output, stock.encoder(hidden)[0])
+
+
+@gpu
+def test_beside_torch_compile_and_after_the_caches_are_emptied():
+    race = Race(*twins(device="cuda", dtype=torch.bfloat16))
+    compiled, x = torch.compile(lambda x: x @ x, backend="cudagraphs"), torch.randn(64, 64, device="cuda")
+    for _ in range(3):
+        compiled(x)
+        race.step()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    poison = [torch.full((1 << 23,), float("nan"), device="cuda") for _ in range(8)]
+    race.settle()
+    assert all(each.isnan().all() for each in poison)
+
+
+@gpu
+def test_memory_goes_with_a_second_model():
+    stock, patched = twins(device="cuda")
+    reserved = []
+    for _ in range(4):
+        assert_generate_alike(*twins(device="cuda"))
+        assert_generate_alike(stock, patched)
+        gc.collect()
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[1] == reserved[3]
+    assert 0 < report(patched).to_dict()["replay"]["held_bytes"] < 80 << 20
+
+
+@gpu
+@pytest.mark.parametrize("fault", [lambda: torch.empty(1 << 42, device="cuda"), lambda: torch.ones(1).cuda().item()])
+def test_a_failed_capture_leaves_no_trace(fault, monkeypatch):
+    tries = []
+    monkeypatch.setattr(graph, "Outputs", lambda *_: tries.append(None) or fault())
+    stock, patched = twins(device="cuda")
+    assert_same(generated(patched, 30), generated(stock, 30))
+    assert len(tries) == 4 and layer_calls(patched)["replayed"] and not graphs(patched)
+    assert "partly without a graph" in report(patched).replay["model.layers.0"]
+    monkeypatch.undo()
+    assert_generate_alike(*twins(device="cuda"), input_ids=tokens("cuda"))
