@@ -1,10 +1,13 @@
 """Takes every path of the CUDA kernels once. `make sanitize` runs it under compute-sanitizer."""
 
+import itertools
+
 import cuda_programs
 import torch
 from cuda_programs import KINDS, case_of, program_of, task_of
 
 from hf_fastnorm.backends import cuda
+from hf_fastnorm.backends.cuda import log_softmax
 
 # Rows that share a warp, fold in shared memory, are staged, are ragged, and are read twice; none fills its last block.
 SHAPES = [(301, 64), (301, 1152), (17, 1168), (301, 4096), (65, 770), (65, 8208), (9, 65536)]
@@ -22,9 +25,21 @@ def tasks():
         yield task_of(program_of(kind, 128), 301, pitch=131)
 
 
+def run_losses():
+    """Rows that start on a boundary, and rows that start anywhere."""
+    for logits_dtype, softmax_dtype in itertools.combinations_with_replacement((torch.bfloat16, torch.float32), 2):
+        for width in (32000, 32001):
+            logits = torch.randn(9, width, dtype=logits_dtype, device="cuda")
+            targets = torch.tensor([0, width - 1, -100, width, 1, 2, 3, 4, 5], device="cuda")
+            kernels = log_softmax.kernels_for(logits, softmax_dtype)
+            picked, statistics = kernels.forward(logits, targets)
+            kernels.backward(logits, targets, statistics, picked, logits)
+
+
 def main():
     for task in tasks():
         assert cuda.build(task).bind(task.jobs)(*case_of(task).tensors)
+    run_losses()
     torch.cuda.synchronize()
     print("all calls ran on the CUDA kernels")
 

@@ -74,7 +74,7 @@ def _training_case(name: str, shape: tuple[int, int], device: torch.device, lora
     tokens = random_tokens(*shape, device)
     work = {key: partial(step, tokens) for key, step in steps.items()}
     entries = measure(
-        Case(dict(work), wall_clock(warm_ups=0 if lora else 1), 9 if on_gpu and not lora else 5, measures_memory=on_gpu)
+        Case(dict(work), wall_clock(warm_ups=0 if lora else 1), 9 if on_gpu else 5, measures_memory=on_gpu)
     )
 
     for key, entry in entries.items():
