@@ -47,6 +47,7 @@ def check_model(folder: str) -> None:
         compare(model, lambda model: model.train()(tokens, labels=tokens).loss.backward()),
     ):
         assert verdict.identical and verdict.kernel_calls, verdict
+    assert report(model).to_dict()["replay"]["replayed_calls"]
     assert {each["kind"] for each in report(model).to_dict()["regions"] if each["calls"]} >= {"norm", "rotary", "loss"}
 
 

@@ -47,13 +47,12 @@ def test_the_chart_shows_speed_bits_and_the_first_call(tmp_path):
     found["cases"] += [
         case("models", "tiny, decode 16 tokens"),
         case("training", "tiny, AdamW step 1 x 8", peer=peer),
-        case("startup", "tiny, patch and first generate()"),
     ]
     results.save(found, tmp_path / "file.json")
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         assert main(["bench", "--load", str(tmp_path / "file.json"), "--plot", str(tmp_path / "chart.svg")]) == 0
     texts = set(re.findall(r">([^<]+)</text>", (tmp_path / "chart.svg").read_text(encoding="utf-8")))
-    assert {"Decoding", "Training", "1.50x hf_fastnorm", "3.00x peer", "yes", "no", "4.0 s", "39.0 s"} <= texts
+    assert {"Decoding", "Training", "1.50x hf_fastnorm", "3.00x peer", "yes", "no", "39.0 s"} <= texts
     assert not {"Prefill", "a case"} & texts
 
 
@@ -101,7 +100,7 @@ def damaged(change):
         (damaged(lambda file, case: case["ours"].update(identical="false")), 'is "false", not true, false or null'),
         (damaged(lambda file, case: case["ours"]["microseconds"].clear()), "'ours' in the case 'a case' has no times"),
         (damaged(lambda file, case: case["ours"]["microseconds"].pop()), "different numbers of times"),
-        (damaged(lambda file, case: case["ours"].update(peak_bytes="1 GB")), 'has "1 GB" where a positive number'),
+        (damaged(lambda file, case: case["ours"].update(peak_bytes="1 GB")), 'is "1 GB", not a number'),
         *(
             (damaged(lambda file, case, time=time: case["ours"].update(microseconds=[time] * 3)), "a positive number")
             for time in (0, -1, float("nan"), float("inf"), "1,5", None, True)

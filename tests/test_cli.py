@@ -45,6 +45,11 @@ def test_a_folder(model_type, what, device, tmp_path, checked):
     assert f"Inputs: input_ids 2 x 8, attention_mask 2 x 8; bfloat16 on {device}" in printed
 
 
+def test_decoding_shows_its_replay(tmp_path, checked):
+    small_model("llama").save_pretrained(tmp_path)
+    assert re.search(r"Replay: [1-9]\d* of 24 layer calls", checked("--tokens", "12"))
+
+
 @pytest.mark.parametrize("model_type", ["llama", "bert"])
 def test_training(model_type, device, tmp_path, checked):
     small_model(model_type, torch.bfloat16).save_pretrained(tmp_path)

@@ -90,10 +90,11 @@ raise KeyError("the program's own")
 def test_the_report_covers_a_model_that_was_freed_before_an_error(tmp_path):
     small_model("llama").save_pretrained(tmp_path / "model")
     (tmp_path / "program.py").write_text(FREES_ITS_MODEL)
-    options = ["--json", "report.json", "--fuse", "norm", "--exclude", "model.norm"]
+    options = ["--json", "report.json", "--strict", "--no-replay", "--fuse", "norm", "--exclude", "model.norm"]
     done = python(*RUN, *options, "program.py", folder=tmp_path)
     assert done.returncode == 1 and done.stderr.endswith('KeyError: "the program\'s own"\n'), done.stderr
     (model,) = json.loads((tmp_path / "report.json").read_text())["models"]
+    assert not model["replay"]["layers"]
     assert (model["name"], model["backends"], list(model["skipped"])) == (
         "LlamaForCausalLM from .",
         {"cpu": 4},

@@ -83,11 +83,15 @@ def _require_measured(entry: Any, place: str) -> None:
     _field(entry, "identical", bool | None, place)
     if not (times := _field(entry, "microseconds", list, place)):
         raise ValueError(f"{place} has no times")
-    for value in (*times, *(entry[key] for key in ("peak_bytes", "first_call_microseconds") if key in entry)):
+    for value in times:
         if type(value) not in (int, float) or not 0 < value < 2**63:
             raise ValueError(f"{place} has {_shown(value)} where a positive number belongs")
+    for key in _AMOUNTS & entry.keys():
+        if type(entry[key]) not in (int, float) or not 0 <= entry[key] < 2**63:
+            raise ValueError(f'"{key}" of {place} is {_shown(entry[key])}, not a number from zero up')
 
 
+_AMOUNTS = {"first_call_microseconds", "peak_bytes", "held_bytes", "largest_batch", "estimated_batch"}  # optional
 _KINDS = {
     int: "a whole number",
     str: "text",
@@ -165,6 +169,8 @@ def _cell(case: dict[str, Any], name: str) -> str:
         text += f", first call {entry['first_call_microseconds'] / 1e6:.1f} s"
     if "peak_bytes" in entry:
         text += f", {entry['peak_bytes'] / 2**30:.1f} GiB"
+    if entry.get("held_bytes"):
+        text += f", holds {entry['held_bytes'] / 2**20:.0f} MiB"
     if "largest_batch" in entry:
         text += f", batch {entry['largest_batch']}"
     if "estimated_batch" in entry:

@@ -49,4 +49,5 @@ def main(arguments: list[str]) -> int:
             plot(found, options.plot)
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         return fail(first_line(error))
-    return 0 if options.load or all(case["contenders"][OURS]["identical"] for case in found["cases"]) else DIFFERENT
+    differs = any(case["contenders"][OURS]["identical"] is False for case in found["cases"])
+    return DIFFERENT if differs and not options.load else 0

@@ -37,6 +37,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--strict", action="store_true", help="raise where a call would fall back")
     parser.add_argument("--exclude", action="append", metavar="GLOB", help="modules to leave alone")
     parser.add_argument("--fuse", type=_kinds, metavar="KINDS", help=f"default: {','.join(KINDS)}")
+    parser.add_argument("--no-replay", dest="replay", action="store_false", help="never replay a layer")
     parser.add_argument("--hub-kernels", choices=HUB_KERNELS, help="default: replace")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
