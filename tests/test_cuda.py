@@ -39,7 +39,9 @@ def test_two_jobs_share_a_launch_if_their_orders_agree(rows, launches):
     selfcheck.require_equal(cuda.build(task), task)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(1023, 128), (5000, 1152), (2048, 8192), (120_100, 128), (17_001, 1024)])
+@pytest.mark.parametrize(
+    ("rows", "width"), [(1023, 128), (5000, 1152), (2048, 8192), (120_100, 128), (33_001, 512), (17_001, 1024)]
+)
 def test_column_sums(rows, width, dtype):
     task = task_of(program_of(cuda_programs.summing_gradient, width, dtype), rows)
     check(cuda, case_of(task))

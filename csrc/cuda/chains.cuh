@@ -4,6 +4,7 @@
 // place for each chain, or for each of those threads: place p then works through chains p, p + places, and so on.
 #pragma once
 
+#include "operations.cuh"
 #include "row_sum.cuh"
 
 template <int Width>
@@ -16,6 +17,9 @@ class Chain {
     const unsigned first = blockIdx.x * kRowsPerBlock, place = first + row_in_block();
     const bool has_place = kRowsPerBlock == 1 || place < job.places;
     const auto row_after = [&](unsigned skipped) { return Row(arguments, has_place ? skipped : job.rows); };
+    const auto sums_of = [&](unsigned long long each) {
+      return Span<float32>(job.data[slot] + each * Width * sizeof(float));
+    };
 
     for (unsigned turn = 0; turn < job.chains; turn += job.places) {
       const unsigned next_turn = turn + job.places < job.chains ? turn + job.places : job.rows;
@@ -24,8 +28,17 @@ class Chain {
         visit(row_after(skipped), row_after(first + next < job.rows ? next : next_turn));
         if constexpr (!kFoldsInRegisters && !kStaged) __syncthreads();  // the next row's fold uses the same memory
       }
-      if (has_place) finish(Row(arguments), Span<float32>(job.data[slot] + 1ull * place * Width * sizeof(float)), turn);
+      if (has_place) finish(Row(arguments), sums_of(place), turn);
     }
+
+    // Narrow rows have many places, and the four of an eager block are all here: the first takes their fold.
+    if (kRowsPerBlock % 4 != 0 || job.places == job.chains) return;
+    __syncthreads();
+    if (!has_place || place % 4 != 0) return;
+    for_each_vector<Width>(Row(arguments), [&](Place at) {
+      const auto of = [&](int thread) { return sums_of(place + thread).load(at); };
+      sums_of(place).store(at, op::add<float32>(op::add<float32>(of(0), of(2)), op::add<float32>(of(1), of(3))));
+    });
   }
 
   template <class Terms>

@@ -11,9 +11,9 @@
 struct Arguments {
   const float4* places;
   float* sums;
-  int blocks;       // eager's
-  int stored_sums;  // for each of its threads: 4, or 1 if they have been added up
-  int pitch;        // of a row, in quads
+  int blocks;  // eager's
+  int parts;   // of each block's sum: its 16 chains, its 4 threads, or 1, in its first thread's place
+  int pitch;   // of a row, in quads
 };
 
 constexpr int kEagerThreads = 4, kColumns = 4 * kQuads;
@@ -31,7 +31,8 @@ inline float4 sum_of_block(const Arguments& arguments, int block, int quad) {
     const long long place = (index * arguments.blocks + block) * kEagerThreads + thread;
     return arguments.places[place * arguments.pitch + quad];
   };
-  if (arguments.stored_sums == 1) return fold_four([&](int thread) { return sum(thread, 0); });
+  if (arguments.parts == 1) return sum(0, 0);
+  if (arguments.parts == kEagerThreads) return fold_four([&](int thread) { return sum(thread, 0); });
   return fold_four([&](int thread) { return sum(thread, 0) + sum(thread, 1) + sum(thread, 2) + sum(thread, 3); });
 }
 

@@ -17,10 +17,10 @@ struct Job {
   Index row_strides[kLevels][kSlots];
   Index column_strides[kReadsColumnStrides ? kSlots : 1];
   unsigned rows, blocks;
-  unsigned chains, places;  // of a column sum (chains.cuh)
   float mean_factor;
   float constants[kConstants ? kConstants : 1];
-  Level levels[kLevels];  // the last varies fastest
+  Level levels[kLevels];    // the last varies fastest
+  unsigned chains, places;  // of a column sum (chains.cuh)
 };
 
 // The blocks of the second job follow those of the first.
@@ -83,17 +83,9 @@ class Row {
   void prefetch(int slot) const {
 #if __CUDA_ARCH__ >= 900
     static_assert(Bytes % 16 == 0);
-    if (!exists || number >= job.rows) return;
+    if (!leads() || number >= job.rows) return;
     const auto address = __cvta_generic_to_global(start(slot));
-    if constexpr (kThreads < 32) {  // a warp would issue its rows' bulk requests one by one
-#pragma unroll
-      for (unsigned first = 0; first < Bytes; first += 32 * kThreads) {
-        if (const unsigned at = first + 32 * thread; at < Bytes)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(address + at));
-      }
-    } else if (thread == 0) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "n"(Bytes) : "memory");
-    }
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "n"(Bytes) : "memory");
 #endif
   }
 

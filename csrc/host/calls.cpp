@@ -10,8 +10,9 @@ Owned attribute(PyObject* owner, const char* name) {
 }
 
 bool is_partial(PyObject* callable) {
-  const Owned functools(PyImport_ImportModule("functools"));
-  return reinterpret_cast<PyObject*>(Py_TYPE(callable)) == attribute(functools.get(), "partial").get();
+  static PyObject* partial = nullptr;
+  if (!partial) partial = attribute(Owned(PyImport_ImportModule("functools")).get(), "partial").release();
+  return reinterpret_cast<PyObject*>(Py_TYPE(callable)) == partial;
 }
 
 }  // namespace

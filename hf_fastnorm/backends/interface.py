@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 import torch
@@ -87,4 +88,4 @@ class Pointer(NamedTuple):
 
 
 def packed(pointers: Sequence[Pointer]) -> bytes:
-    return b"".join(struct.pack("4q", *pointer) for pointer in pointers)
+    return struct.pack(f"{4 * len(pointers)}q", *chain.from_iterable(pointers))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ..backends.interface import VECTOR_BYTES
 from ..program.probes import Scale
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_has_autocast = cache(torch.amp.is_autocast_available)
 
 MODE_PROBES: tuple[Callable[[], int], ...] = (
     torch.is_grad_enabled,
@@ -37,7 +38,7 @@ def needs_gradients(tensors: Sequence[Tensor]) -> bool:
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    enabled = _has_autocast(device_type) and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if enabled else None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from .tasks import Placed, task_of
 from .torch_calls import TorchCall, torch_calls
 
 _AS_IT_IS = nullcontext()
+_device_count = cache(torch.accelerator.device_count)
 
 
 class Options(NamedTuple):
@@ -112,7 +113,7 @@ class Planner:
             raise Declined("torch would have to finish what the kernel writes")
 
         tasks = [task_of(each, placed, scale, device, options.numerics == "exact") for each in scheduled.programs]
-        tasks = [task._replace(in_place=in_place) for task in _joined(tasks)]
+        tasks = [task._replace(in_place=True) if in_place else task for task in _joined(tasks)]
         launch = _one_after_another([selection.checked_kernel(backend, task).bind(task.jobs) for task in tasks])
         allocators = tuple(
             allocator(scale.grow_all(value.probe.shape), placed[value].strides, scheduled.stored[value], device)
@@ -192,6 +193,6 @@ def allocator(
 ) -> Callable[[], Tensor]:
     # Inductor's allocators skip the dispatcher, but know only the current device.
     direct: Any = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
-    if direct is not None and (device.type == "cpu" or torch.accelerator.device_count() == 1):
+    if direct is not None and (device.type == "cpu" or _device_count() == 1):
         return partial(direct, shape, strides, dtype)
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)

@@ -45,17 +45,15 @@ def task_of(lowered: Lowered, placed: Mapping[Value, Placed], scale: Scale, devi
     if len(levels) > MOST_LEVELS:
         raise Declined(f"the rows are scattered over more than {MOST_LEVELS} dimensions: call .contiguous() first")
 
+    strides_by_slot = zip(*by_level, strict=True) if levels else [(0,)] * len(tensors)
     operands = tuple(
-        Operand(
-            tensor.index,
-            view.offset(tensor.strides),
-            tuple(strides[slot] for strides in by_level) or (0,),
-            tensor.strides[-1] if program.slots[slot].width > 1 else 1,
-        )
-        for slot, (view, tensor) in enumerate(zip(lowered.views, tensors, strict=True))
+        [
+            Operand(tensor.index, view.offset(tensor.strides), strides, tensor.strides[-1] if slot.width > 1 else 1)
+            for slot, view, tensor, strides in zip(program.slots, lowered.views, tensors, strides_by_slot, strict=False)
+        ]
     )
     aligned = all(tensor.aligned or slot.width == 1 for tensor, slot in zip(tensors, program.slots, strict=False))
-    constants = tuple(scale.numbers.get(each, each) for each in lowered.constants)
+    constants = tuple(map(scale.numbers.get, lowered.constants, lowered.constants))
     task = Task(program, (Job(tuple(levels) or (1,), operands, constants),), device, aligned, exact)
     if exact and lowered.sums_given_memory:
         _require_known_order(task)

@@ -73,7 +73,7 @@ class CudaKernel:
             packer.pack(job, count, mean_factor(job.rows, blueprint.measured_width, blueprint.exact), chains)
             for job, count in zip(jobs, blocks, strict=True)
         )
-        pointers = [pointer for number, job in enumerate(jobs) for pointer in packer.pointers(job, number)]
+        pointers = [pointer for number, job in enumerate(jobs) for pointer in packer.pointers(job.operands, number)]
         return self._function.bind(sum(blocks), blueprint.shape.block, arguments, pointers)
 
 

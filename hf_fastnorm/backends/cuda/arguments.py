@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import struct
+from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 from ...program.program import Program, Slot
-from ..interface import VECTOR_BYTES, Job, Pointer, Task
+from ..interface import VECTOR_BYTES, Job, Operand, Pointer, Task
 
+MOST_LAYOUTS = 256  # that are remembered
 NEAR = 2**32 - 2**16  # counts below this fit in 32 bits, with room for a block's surplus threads
 
 
@@ -36,22 +39,33 @@ NO_CHAINS = Chains(0, 0)
 
 
 def layout_of(task: Task) -> Layout:
-    alignments, longest = [], 0
-    for index, slot in enumerate(task.program.inputs + task.program.results):
+    # A new length mostly changes only the levels' sizes.
+    outlines = tuple([(job.operands, tuple([count > 1 for count in job.levels])) for job in task.jobs])
+    layout, widest = _layout(task.program, outlines, task.aligned)
+    return layout._replace(far=True) if max([job.rows for job in task.jobs]) * widest >= NEAR else layout
+
+
+@lru_cache(MOST_LAYOUTS)
+def _layout(
+    program: Program, outlines: tuple[tuple[tuple[Operand, ...], tuple[bool, ...]], ...], aligned: bool
+) -> tuple[Layout, int]:
+    """For jobs of few rows, with these operands and these levels in use. Also the widest slot's width."""
+    alignments, longest, slots = [], 0, program.inputs + program.results
+    for index, slot in enumerate(slots):
         size = slot.dtype.itemsize
         # The self-check gives the same kernel rows without gaps.
-        alignment = math.gcd(VECTOR_BYTES if task.aligned else size, slot.width * size)
-        for job in task.jobs:
-            _, offset, row_strides, column_stride = job.operands[index]
-            longest = max(longest, job.rows * slot.width, max(column_stride, *row_strides) * size)
+        alignment = math.gcd(VECTOR_BYTES if aligned else size, slot.width * size)
+        for operands, in_use in outlines:
+            _, offset, row_strides, column_stride = operands[index]
+            longest = max(longest, max(column_stride, *row_strides) * size)
             if column_stride != 1 and slot.width > 1:
                 alignment = 0
             elif alignment:
-                used = (stride for stride, count in zip(row_strides, job.levels, strict=True) if count > 1)
-                alignment = math.gcd(alignment, math.gcd(offset, *used) * size)
+                alignment = math.gcd(alignment, math.gcd(offset, *compress(row_strides, in_use)) * size)
         alignments.append(alignment)
-    levels = max(len(job.levels) for job in task.jobs)
-    return Layout(len(task.jobs), levels, tuple(alignments), task.aligned, longest >= NEAR)
+    levels = max(len(in_use) for _, in_use in outlines)
+    layout = Layout(len(outlines), levels, tuple(alignments), aligned, longest >= NEAR)
+    return layout, max(slot.width for slot in slots)
 
 
 class Packer:
@@ -62,28 +76,36 @@ class Packer:
         slots = len(self._slots)
         strides = layout.levels * slots + (slots if layout.reads_column_strides else 1)
         index = "Q" if layout.far else "I"
-        self._job = struct.Struct(f"{8 * slots}x{strides}{index}4If{max(self._constants, 1)}f{3 * layout.levels}I0P")
+        self._job = struct.Struct(
+            f"{8 * slots}x{strides}{index}2If{max(self._constants, 1)}f{3 * layout.levels + 2}I0P"
+        )
+        self._strides = lru_cache(MOST_LAYOUTS)(self._find_strides)
+        self.pointers = lru_cache(MOST_LAYOUTS)(self._find_pointers)
 
     def pack(self, job: Job, blocks: int, mean_factor: float, chains: Chains = NO_CHAINS) -> bytes:
         """One job's part, with null pointers."""
+        constants = job.constants[: self._constants] or (0.0,)
+        levels = (1,) * (self._layout.levels - len(job.levels)) + job.levels
+        divisions = [field for size in levels for field in _level(size)]
+        strides = self._strides(job.operands)
+        return self._job.pack(*strides, job.rows, blocks, mean_factor, *constants, *divisions, *chains)
+
+    def _find_strides(self, operands: tuple[Operand, ...]) -> list[int]:
         levels, slots = self._layout.levels, len(self._slots)
-        missing = levels - len(job.levels)
         strides = [0] * (levels * slots + (slots if self._layout.reads_column_strides else 1))
-        for index, (slot, operand) in enumerate(zip(self._slots, job.operands, strict=False)):
+        for index, (slot, operand) in enumerate(zip(self._slots, operands, strict=False)):
             size = slot.dtype.itemsize
-            for level, stride in enumerate(operand.row_strides, missing):
+            for level, stride in enumerate(operand.row_strides, levels - len(operand.row_strides)):
                 strides[level * slots + index] = stride * size
             if self._layout.reads_column_strides:
                 strides[levels * slots + index] = operand.column_stride * size
-        constants = job.constants[: self._constants] or (0.0,)
-        divisions = (field for size in (1,) * missing + job.levels for field in _level(size))
-        return self._job.pack(*strides, job.rows, blocks, *chains, mean_factor, *constants, *divisions)
+        return strides
 
-    def pointers(self, job: Job, number: int) -> list[Pointer]:
-        start = number * self._job.size
+    def _find_pointers(self, operands: tuple[Operand, ...], job_number: int) -> list[Pointer]:
+        start = job_number * self._job.size
         return [
             Pointer(operand.tensor, start + 8 * index, operand.offset * slot.dtype.itemsize, self._mask(slot))
-            for index, (slot, operand) in enumerate(zip(self._slots, job.operands, strict=False))
+            for index, (slot, operand) in enumerate(zip(self._slots, operands, strict=False))
         ]
 
     def _mask(self, slot: Slot) -> int:

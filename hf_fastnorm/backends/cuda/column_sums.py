@@ -75,7 +75,7 @@ def _has_eager_order(rows: int, width: int, dtype: torch.dtype, device: torch.de
         for part in terms.split(chains):
             running[: len(part)] += part
         sums = running.new_empty(1, width)
-        _merger(Chains(chains, chains), width, 0, device)(running, sums)
+        _merger(chains, CHAINS_PER_BLOCK, width, 0, device)(running, sums)
         return same_bits(sums, column_sum(terms))
 
 
@@ -88,7 +88,8 @@ def bind(
     operands = [operand._replace(tensor=operand.tensor + 1) for operand in job.operands]
     operands[slot] = Operand(0, 0, result.row_strides, 1)
     run_chains = bind_chains([job._replace(operands=tuple(operands))], chains)
-    merge = _merger(chains, width, result.offset, device)
+    parts = CHAINS_PER_BLOCK if chains.places == chains.count else 4 if shape.rows_per_block % 4 else 1
+    merge = _merger(chains.count, parts, width, result.offset, device)
 
     def launch(*tensors: Tensor) -> bool:
         sums = tensors[result.tensor]
@@ -102,11 +103,11 @@ def source(quads: int) -> str:
     return f'constexpr int kQuads = {quads}, kWorkers = {MERGING_THREADS // quads};\n#include "column_sums.cu"\n'
 
 
-def _merger(chains: Chains, width: int, offset: int, device: torch.device) -> Launch:
+def _merger(chains: int, parts: int, width: int, offset: int, device: torch.device) -> Launch:
+    """The first kernel leaves so many `parts` of the sum of each of eager's blocks."""
     quads = 2 if width <= 1024 else 8  # narrow rows would leave most of the GPU idle
     pointers = [Pointer(0, 0), Pointer(1, 8, 4 * offset, VECTOR_BYTES - 1)]
-    stored_sums = chains.places * SUMS_PER_THREAD // chains.count
-    arguments = struct.pack("16x3i0P", chains.count // CHAINS_PER_BLOCK, stored_sums, width // 4)
+    arguments = struct.pack("16x3i0P", chains // CHAINS_PER_BLOCK, parts, width // 4)
     block = quads, MERGING_THREADS // quads
     return _function(quads, device).bind(-(-width // (4 * quads)), block, arguments, pointers)
 

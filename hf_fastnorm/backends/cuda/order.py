@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from functools import cache
 from typing import NamedTuple
 
 from ...errors import Declined
@@ -30,6 +31,7 @@ def ceil_power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
+@cache
 def mean_order(rows: int, width: int) -> Order:
     lane_vector = 4 if width >= 128 else 1
     most_lanes = min(floor_power_of_two(width // lane_vector), 512)
@@ -45,7 +47,7 @@ def order_of(operation: str, width: int, rows: int, exact: bool) -> Order:
         raise Declined(f"rows are wider than {WIDEST}")
     if operation in MOMENTS:
         return Order(32, 4, 4) if width % 4 == 0 else Order(32, 16, 1)
-    return mean_order(rows if exact else MANY_ROWS, width)
+    return mean_order(min(floor_power_of_two(rows), MANY_ROWS) if exact else MANY_ROWS, width)
 
 
 def mean_factor(rows: int, width: int, exact: bool) -> float:

@@ -13,7 +13,7 @@ from ..interface import VECTOR_BYTES
 from .arguments import Layout
 from .coverage import column_sum_of
 from .order import Order
-from .shapes import Shape
+from .shapes import WARP, Shape
 from .stages import STATISTICS, Pass, Stage, needed, pass_of, stages_of
 
 ENTRY_POINT = "fastnorm_program"
@@ -155,8 +155,10 @@ class _Body:
         return lines
 
     def _prefetches(self) -> list[str]:
-        layout, ahead = self._blueprint.layout, self._blueprint.shape.prefetch_rows
-        later = "next" if column_sum_of(self._program) else ahead and f"Row(arguments, {ahead})"
+        layout, shape = self._blueprint.layout, self._blueprint.shape
+        later = shape.prefetch_rows and f"Row(arguments, {shape.prefetch_rows})"
+        if column_sum_of(self._program) and shape.threads >= WARP:  # narrower rows gain nothing
+            later = "next"
         return [
             f"{later}.prefetch<{slot.width * slot.dtype.itemsize}>({index});"
             for index, slot in enumerate(self._program.inputs)
