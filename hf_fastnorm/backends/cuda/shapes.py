@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...errors import Declined
 from ...program.program import Program
 from ..interface import Job
-from .order import MOMENTS, Order, ceil_power_of_two
+from .order import MOMENTS, Order, ceil_power_of_two, floor_power_of_two
 from .stages import is_shared, row_bytes, stages_of
 
 WARP = 32
@@ -130,7 +130,7 @@ def row_shape(demands: Demands, order: Order, few: bool, aligned: bool, levels: 
     vector, threads = (_for_latency if few else _for_bandwidth)(demands, order, vector)
 
     steps = -(-demands.width // (threads * vector))
-    registers = _registers(demands, threads, steps * vector) + 8 * (levels > 1)
+    registers = _registers(demands, threads, steps * vector) + 8 * (levels > 1 and not demands.sums_columns)
     if not may_hold or steps > 32 or registers > min(192, REGISTERS // threads):
         threads = order.round_width // vector
         return Shape(vector, threads, max(1, WARP // threads), resident=False)
@@ -170,11 +170,13 @@ def _for_bandwidth(demands: Demands, order: Order, vector: int) -> tuple[int, in
     if width <= 64 and vector == 8:  # 95% of copy bandwidth against 80% with 8 threads
         return 8, 4
 
+    if demands.sums_columns:  # its grid is small, so each row gets many threads: 84% against 80% at width 128
+        threads = min(floor_power_of_two(width // 8), _most_threads(demands, order, 4))
+        return vector if threads < WARP else 4, threads
+
     # Columns for each thread. With half as many, RMSNorm at width 1152 falls from 100% to 90%.
     share = 40
-    if demands.sums_columns:
-        share = 16  # each also takes a register for its running sum
-    elif demands.finds_moments:
+    if demands.finds_moments:
         share = 48  # fewer threads, fewer shuffles in the merge tree
     elif demands.loads > 2:
         share = 16  # a norm and rotary at width 256: 102% against 96%
@@ -191,5 +193,7 @@ def _registers(demands: Demands, threads: int, columns: int) -> int:
     if demands.held_bytes >= 4 * demands.width:  # the row is held in float32
         held = max(held, columns * demands.held_bytes // (4 * demands.width) + 8)
     registers = (held + 32) // 8 * 8
+    if demands.sums_columns and held <= 24:  # all places then run at once: 82% against 66% at width 1152
+        return 64
     # A gradient's sum is of products of two rows, and both are still needed after it.
     return max(registers, 80 if "sum" in demands.operations else 56 if threads > WARP else 0)
