@@ -340,17 +340,18 @@ def test_the_gradient_takes_the_memory_of_logits_that_are_dropped(model_type, de
 
 
 def test_strict_raises_for_a_loss_that_is_not_served():
-    arguments, tally = (torch.randn(18, 30), tokens().flatten()), Tally(Options(strict=True), Counter())
-    assert_same(call_loss(F.cross_entropy, arguments, {}, tally), F.cross_entropy(*arguments))
+    model = patch_model(Head(nn.CrossEntropyLoss()), strict=True)
+    step(model)
+    model.criterion.label_smoothing = 0.1
     with pytest.raises(RuntimeError, match=r"strict=True forbids: .*label smoothing"):
-        call_loss(F.cross_entropy, arguments, {"label_smoothing": 0.1}, tally)
+        step(model)
 
 
 def test_what_is_patched():
     for options in ({"fuse": ("norm", "rotary", "activation")}, {"exclude": "*"}):
         assert "forward" not in vars(patch_model(language_model(), **options))
     assert "forward" not in vars(patch_model(language_model("bert", task="SequenceClassification")))
-    model = patch_model(language_model(), fuse="loss")
+    model = patch_model(language_model(), fuse="loss", replay=False)
     assert [name for name, module in model.named_modules() if "forward" in vars(module)] == [""]
     step(model)
     assert not report(model).patched and f"{PIECES} x1" in repr(report(model))
