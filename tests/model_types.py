@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from replaying import generated, layer_calls
+from replaying import generated, replayed_calls
 from support import all_calls, randomise_norms, tokens
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
@@ -110,7 +110,7 @@ def table_row(model_type):
         if model_type not in CANNOT_GENERATE:
             model = model.float() if model_type in GENERATES_ONLY_IN_FLOAT32 else model
             verdicts.add(str(compare(model, partial(repeated_outputs, inputs=inputs))))
-        served[GENERATES] += [device] * bool(layer_calls(model)["replayed"])
+        served[GENERATES] += [device] * bool(replayed_calls(model))
 
     found = report(model)
     names = Counter(text.split(";")[0] for text in found.patched.values())

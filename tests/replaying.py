@@ -24,6 +24,15 @@ def layer_calls(model):
     return sum((Counter(layer["calls"]) for layer in layers(model)), Counter())
 
 
+def repeated(model):
+    """Without the parts beside them, such as the rotary tables."""
+    return [layer for layer in layers(model) if layer["name"][-1].isdigit()]
+
+
+def replayed_calls(model):
+    return sum(layer["calls"].get("replayed", 0) for layer in repeated(model))
+
+
 def gaps(model):
     return {gap for layer in layers(model) for gap in layer["gaps"]}
 
@@ -34,11 +43,11 @@ def graphs(model):
 
 @contextmanager
 def replaying(model):
-    """Something inside is replayed, and on a GPU through graphs."""
-    before = layer_calls(model)["replayed"]
+    """A repeated layer is replayed, and on a GPU through graphs."""
+    before = replayed_calls(model)
     yield
-    assert layer_calls(model)["replayed"] > before, report(model)
-    assert graphs(model) or not next(model.parameters()).is_cuda, report(model)
+    assert replayed_calls(model) > before, report(model)
+    assert any(layer["graphs"] for layer in repeated(model)) or not next(model.parameters()).is_cuda, report(model)
 
 
 def generated(model, count=10, batch=2, **options):

@@ -21,7 +21,7 @@ from model_types import (
     runs_on_kernel,
 )
 from packaging.version import Version
-from replaying import layer_calls
+from replaying import replayed_calls
 from support import all_calls, assert_same
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -115,4 +115,4 @@ def test_replay(model_type, device):
         pytest.skip(f"the stock model does not generate: {error}")
     patched = patch_model(copy.deepcopy(stock))
     assert_same(repeated_outputs(patched, inputs), expected)
-    assert bool(layer_calls(patched)["replayed"]) != (model_type in NOT_REPLAYED), report(patched)
+    assert bool(replayed_calls(patched)) != (model_type in NOT_REPLAYED), report(patched)

@@ -9,7 +9,18 @@ import weakref
 import pytest
 import torch
 import transformers
-from replaying import Decoder, Race, assert_generate_alike, gaps, generated, graphs, layer_calls, replaying, twins
+from replaying import (
+    Decoder,
+    Race,
+    assert_generate_alike,
+    gaps,
+    generated,
+    graphs,
+    layer_calls,
+    replayed_calls,
+    replaying,
+    twins,
+)
 from support import SMOLLM, all_calls, assert_same, tokens
 
 from hf_fastnorm import compare, patch_model, report, unpatch_model
@@ -24,8 +35,8 @@ def test_decoding_has_gaps_only_at_the_cache_and_attention(model_type, device, d
     stock, patched = twins(model_type, device, dtype, replay="auto")
     assert_generate_alike(stock, patched)
     assert {gap.rpartition(".")[2] for gap in gaps(patched)} == {"update", "sdpa_attention_forward"}
-    assert layer_calls(patched)["replayed"] >= 9
-    assert graphs(patched) == (4 if device == "cuda" else 0)
+    assert replayed_calls(patched) >= 9
+    assert graphs(patched) == (2 * 2 + 1 if device == "cuda" else 0)  # the rotary tables have one
 
 
 @pytest.mark.parametrize(
@@ -45,7 +56,7 @@ def test_sampling_leaves_the_same_random_state(device):
         torch.manual_seed(5)
         results.append((*generated(model, do_sample=True), torch.rand(4, device=device)))
     assert_same(*results)
-    assert layer_calls(model)["replayed"]
+    assert replayed_calls(model)
 
 
 def test_dropout_is_a_gap_and_draws_as_stock_does(device):
@@ -54,7 +65,7 @@ def test_dropout_is_a_gap_and_draws_as_stock_does(device):
         torch.manual_seed(5)
         results.append([model.train()(tokens(device))[0] for _ in range(7)] + [torch.rand(4, device=device)])
     assert_same(*results)
-    assert layer_calls(model)["replayed"] and "dropout" in " ".join(gaps(model)).lower()
+    assert replayed_calls(model) and "dropout" in " ".join(gaps(model)).lower()
 
 
 def test_assisted_decoding(device):
@@ -109,7 +120,7 @@ def test_what_a_call_gave_is_not_overwritten(device):
         cache = [(layer.keys, layer.values) for layer in decoder.cache.layers]
         kept.append([[each.logits for each in outputs], [each.hidden_states for each in outputs[7:]], cache])
     assert_same(*kept)
-    assert layer_calls(model)["replayed"]
+    assert replayed_calls(model)
 
 
 def test_regions_count_replayed_calls_like_any_other(device):
@@ -118,7 +129,7 @@ def test_regions_count_replayed_calls_like_any_other(device):
         _, patched = twins(device=device, replay=replay)
         generated(patched)
         counts.append(all_calls(patched).total())
-    assert counts[0] == counts[1] and layer_calls(patched)["replayed"]
+    assert counts[0] == counts[1] and replayed_calls(patched)
 
 
 def test_calls_with_gradients_and_rare_shapes_are_not_replayed(device):
@@ -129,20 +140,20 @@ def test_calls_with_gradients_and_rare_shapes_are_not_replayed(device):
     assert not layer_calls(patched)
     for length in [*range(5, 15)] * 4:
         patched(tokens(device, length=length))
-    assert layer_calls(patched) == {"not replayed: its shape had not come often enough": 80}
+    assert layer_calls(patched) == {"not replayed: its shape had not come often enough": 4 * 40}
 
 
 def test_auto_leaves_large_inputs_alone():
     _, patched = twins("bert", replay="auto")
     for _ in range(5):
         patched(tokens(batch=32, length=32))
-    assert "too large" in str(report(patched)) and not layer_calls(patched)["replayed"]
+    assert report(patched).replay["encoder.layer.1"].endswith("too large for Python to matter x3")
 
 
 def test_replay_can_be_switched_off_or_excluded():
     stock, patched = twins(replay=False)
     assert not report(patched).replay
-    assert [*report(patch_model(stock, exclude="*.0.mlp")).replay] == ["model.layers.1"]
+    assert [*report(patch_model(stock, exclude="*.0.mlp")).replay] == ["model.layers.1", "model.rotary_emb"]
 
 
 @pytest.mark.parametrize("value", ["yes", None, 1])
@@ -169,7 +180,7 @@ def test_many_shapes_level_off(device, monkeypatch):
             for _ in range(5):
                 patched(tokens(device, length=length + 1))
         held.append(report(patched).to_dict()["replay"]["held_bytes"])
-    assert len(replayer.stack.shapes) == 4 and graphs(patched) <= 4
+    assert len(replayer.stack.shapes) == 4 and graphs(patched) <= 3 * 4
     assert held[-1] == held[len(held) // 2]
 
 

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from replaying import Decoder, Race, gaps, layer_calls, replaying, twins
+from replaying import Decoder, Race, gaps, layer_calls, replayed_calls, replaying, twins
 from support import assert_same
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -104,9 +104,9 @@ def test_autocast(weights, device):
         with torch.autocast(device, dtype):
             for decoder in race.decoders:
                 decoder.restart()
-            before = layer_calls(race.models[1])["replayed"]
+            before = replayed_calls(race.models[1])
             race.step(8)
-            assert layer_calls(race.models[1])["replayed"] > before
+            assert replayed_calls(race.models[1]) > before
 
 
 def test_a_mode_sees_every_operation(device):
@@ -296,7 +296,8 @@ def test_a_failed_recording_is_not_tried_at_every_call(device, monkeypatch):
     decoders = Decoder(stock), Decoder(patched)
     for _ in range(30):
         assert_same(*(each.step().logits for each in decoders))
-    assert len(tries) == 1 and "memory ran out" in str(report(patched))
+    assert len(tries) == 2  # the layers, and the rotary tables
+    assert "memory ran out" in report(patched).replay["model.layers.1"]
 
 
 def test_a_setting_that_changes_all_the_time_costs_few_recordings(monkeypatch):

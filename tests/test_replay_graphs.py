@@ -6,7 +6,16 @@ import time
 
 import pytest
 import torch
-from replaying import Race, assert_generate_alike, generated, graphs, layer_calls, replaying, twins
+from replaying import (
+    Race,
+    assert_generate_alike,
+    generated,
+    graphs,
+    layers,
+    replayed_calls,
+    replaying,
+    twins,
+)
 from support import assert_same, tokens
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -86,7 +95,7 @@ def test_two_streams_at_once():
             outputs.append(patched(ids)[0])
     torch.cuda.synchronize()
     assert_same(outputs, [stock(ids)[0] for ids in inputs])
-    assert graphs(patched) == 2 * 3
+    assert [layer["graphs"] for layer in layers(patched)][:3] == [3] * 3
 
 
 @gpu
@@ -140,7 +149,7 @@ def test_a_failed_capture_leaves_no_trace(fault, monkeypatch):
     monkeypatch.setattr(graph, "Outputs", lambda *_: tries.append(None) or fault())
     stock, patched = twins(device="cuda")
     assert_same(generated(patched, 30), generated(stock, 30))
-    assert len(tries) == 4 and layer_calls(patched)["replayed"] and not graphs(patched)
+    assert len(tries) == 5 and replayed_calls(patched) and not graphs(patched)
     assert "partly without a graph" in report(patched).replay["model.layers.0"]
     monkeypatch.undo()
     assert_generate_alike(*twins(device="cuda"), input_ids=tokens("cuda"))

@@ -41,6 +41,11 @@ const std::uint64_t* changes_of(PyObject* dict) {
   return watched ? &watched_changes : nullptr;
 }
 
+bool counts_all_dicts_as_one() {
+  static const bool answer = changes_of(Owned(PyDict_New()).get()) == &watched_changes;
+  return answer;
+}
+
 FunctionPart function_part(PyObject* descriptor) {
   static constexpr std::pair<const char*, const char*> kGetters[] = {
       {"function.__code__", "PyFunction_GetCode"},

@@ -10,6 +10,9 @@
 // It lasts as long as the dict does. Null if this Python cannot tell.
 const std::uint64_t* changes_of(PyObject* dict);
 
+// Whether `changes_of` gives one number for all dicts, which also goes up when one of them is freed.
+bool counts_all_dicts_as_one();
+
 // Borrows a part of a Python function. It gives null for None.
 using FunctionPart = PyObject* (*)(PyObject*);
 

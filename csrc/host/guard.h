@@ -5,3 +5,6 @@
 
 // compile_guard(steps, argument_count, keywords, operand_slots, MISSING) -> operands(function, args, kwargs)
 PyObject* compile_guard(PyObject*, PyObject* parameters);
+
+// remembering(operands, fleeting) -> operands, for one module's calls (guard_memory.cpp)
+PyObject* remembering(PyObject*, PyObject* parameters);

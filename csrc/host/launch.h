@@ -29,6 +29,7 @@ struct Binding {
 // The Python function launch(*tensors), as `Launch` in backends/interface.py. `arguments` and `pointers` are bytes.
 PyObject* make_launch(std::unique_ptr<Binding> binding, PyObject* arguments, PyObject* pointers);
 
-PyObject* bind_cpu(PyObject*, PyObject* parameters);   // cpu_launch.cpp
-PyObject* bind_cuda(PyObject*, PyObject* parameters);  // cuda_launch.cpp
-PyObject* cpu_loops(PyObject*, PyObject* parameters);  // cpu_launch.cpp
+PyObject* bind_cpu(PyObject*, PyObject* parameters);    // cpu_launch.cpp
+PyObject* bind_cuda(PyObject*, PyObject* parameters);   // cuda_launch.cpp
+PyObject* cpu_loops(PyObject*, PyObject* parameters);   // cpu_launch.cpp
+PyObject* bind_graph(PyObject*, PyObject* parameters);  // graph_launch.cpp

@@ -10,6 +10,8 @@ PyMethodDef methods[] = {{"bind_cpu", catching<bind_cpu>, METH_VARARGS, nullptr}
                          {"cpu_loops", catching<cpu_loops>, METH_VARARGS, nullptr},
                          {"compile_guard", catching<compile_guard>, METH_VARARGS, nullptr},
                          {"without_exceptions", without_exceptions, METH_O, nullptr},
+                         {"bind_graph", catching<bind_graph>, METH_VARARGS, nullptr},
+                         {"remembering", catching<remembering>, METH_VARARGS, nullptr},
                          {"bind_run", catching<bind_run>, METH_VARARGS, nullptr},
                          fast_method("take_shortcut", take_shortcut),
                          {}};

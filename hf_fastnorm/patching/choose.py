@@ -18,7 +18,7 @@ from . import hub
 from .attach import has_foreign_forward
 from .candidates import objection_to, own_tensors
 from .forwards import sites_of
-from .layers import numbering, repeated_layers
+from .layers import beside_layers, numbering, repeated_layers
 from .patch import Role, Settings
 from .sites import LiftedSite
 from .survey import Survey, survey_forward
@@ -77,7 +77,8 @@ def _choose_layers(
 ) -> None:
     lists = list(repeated_layers(model))
     stack = Stack(wishes.replay is True, {name for layers in lists for name in numbering(layers)})
-    for layer in (each for layers in lists for each in layers):
+    repeated = dict.fromkeys(each for layers in lists for each in layers)
+    for layer in (*repeated, *beside_layers(model, repeated)):
         settings = chosen.get(layer, Settings(Role.BLOCK, wishes.options))
         is_left_alone = has_foreign_forward(layer) or any(each in excluded for each in layer.modules())
         if isinstance(settings, Settings) and settings.role is Role.BLOCK and not is_left_alone:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -33,10 +33,27 @@ def repeated_layers(model: nn.Module) -> Iterator[list[nn.Module]]:
             yield from repeated_layers(child)
 
 
+def beside_layers(model: nn.Module, layers: Collection[nn.Module]) -> Iterator[nn.Module]:
+    """The other parts of a model's body, such as what makes its rotary tables. Its heads have large results."""
+    bodies = [each for each in model.modules() if _is_model(each) and not any(map(_holds_model, each.children()))]
+    for part in (child for body in bodies for child in body.children()):
+        is_own_code = not type(part).__module__.startswith("torch.") and type(part).forward is not nn.Module.forward
+        is_small = bool(part._modules or part._buffers) and not isinstance(part, nn.Embedding | nn.Linear)
+        if is_own_code and is_small and layers and not any(each in layers for each in part.modules()):
+            yield part
+
+
+def _is_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "save_pretrained")
+
+
+def _holds_model(module: nn.Module) -> bool:
+    return any(map(_is_model, module.modules()))
+
+
 def _could_be_layer(module: nn.Module) -> bool:
     """A pipeline's stages stand in a list too, but hold whole models. Torch's own layers have fast paths."""
-    holds_model = any(hasattr(type(each), "save_pretrained") for each in module.modules())
-    return bool(module._modules) and not holds_model and not type(module).__module__.startswith("torch.")
+    return bool(module._modules) and not _holds_model(module) and not type(module).__module__.startswith("torch.")
 
 
 def numbering(layers: list[nn.Module]) -> set[str]:

@@ -38,8 +38,15 @@ def completed(drafts: list[Draft], result: Any, recorder: StretchRecorder) -> Sc
 
     guards = recorder.guards(each.slot for each in needed if each.slot is not None)
     stretches = tuple(
-        Stretch(guard, tuple(map(slot_variable, roots)), tuple(map(slot_variable, fetched)), *part, slot_variable(slot))
-        for (guard, roots, fetched, slot), part in zip(guards, reversed(parts), strict=True)
+        Stretch(
+            guard,
+            tuple(map(slot_variable, roots)),
+            tuple(map(slot_variable, fetched)),
+            *part,
+            fleeting,
+            slot_variable(slot),
+        )
+        for (guard, roots, fetched, fleeting, slot), part in zip(guards, reversed(parts), strict=True)
     )
     tensors = (each for stretch in stretches for each in stretch.checked if each.slot is not None)
     return Script(stretches, result, frozenset(each for each in tensors if each.slot not in recorder.from_outside))

@@ -15,6 +15,7 @@ class StretchGuard(NamedTuple):
     guard: Guard
     roots: tuple[int, ...]  # the recorder's slots of its arguments
     fetched: tuple[int, ...]  # and of what it gives
+    fleeting: tuple[int, ...]  # its own slots of the arguments that differ from call to call
     start: int  # of the result of the gap before it
 
 
@@ -80,7 +81,10 @@ class StretchRecorder(Recorder):
             renumbered, slots = _renumbered(steps, roots, known, is_first=index == 0)
             counts = (self._argument_count, self._keywords) if index == 0 else (len(roots), ())
             guard = Guard(renumbered, *counts, [slots[each] for each in fetched])
-            guards.append(StretchGuard(guard, tuple(roots) if index else (), tuple(fetched), self._starts[index]))
+            fleeting = tuple(slots[each] for each in roots if each in self.from_outside)
+            guards.append(
+                StretchGuard(guard, tuple(roots) if index else (), tuple(fetched), fleeting, self._starts[index])
+            )
         return guards[::-1]
 
     def _stretch_of(self, slot: int) -> int:

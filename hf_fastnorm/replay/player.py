@@ -43,6 +43,9 @@ class _Cue(NamedTuple):
     hands_containers: bool  # the gap gets a list or a dict, which it might change
 
 
+Part = tuple[_Cue, Callable[..., bool], Segment]  # with what tells whether the checked tensors are as expected
+
+
 class Player:
     def __init__(self, script: Script, kind: Kind) -> None:
         self.script, self.kind, self._cues = script, kind, []
@@ -66,13 +69,19 @@ class Player:
         self._matchers: list[Callable[..., bool]] = []
         self.computing_steps = sum(step.computes for each in script.stretches for step in each.segment)
 
-    def play(self, segments: Sequence[Segment], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def parts(self, segments: Sequence[Segment]) -> list[Part]:
+        """For one layer."""
+        guards = (each.guard.remembering(each.fleeting) for each in self.script.stretches)
+        return [
+            (cue._replace(guard=guard), matches, segment)
+            for cue, guard, matches, segment in zip(self._cues, guards, self._matchers, segments, strict=True)
+        ]
+
+    def play(self, parts: Sequence[Part], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`args` starts with the layer. Gives the layer's result, or `Unfinished`."""
         values: list[Any] = []
         done: list[tuple[Any, ...]] = []
-        for (roots, guard, checked, inputs, gap, hands_containers), matches, segment in zip(
-            self._cues, self._matchers, segments, strict=False
-        ):
+        for (roots, guard, checked, inputs, gap, hands_containers), matches, segment in parts:
             fetched = guard(None, roots(values), _NONE) if roots else guard(type(args[0]).forward, args, kwargs)
             if fetched is None:
                 return Unfinished(done)

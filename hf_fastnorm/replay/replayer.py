@@ -15,10 +15,9 @@ from ..runtime.operands import interception, modes
 from .counting import Counters, uncounted
 from .cuda.segments import GraphedSegment, graphed
 from .observation import Observation, Outline
-from .player import Player, Unfinished, kind_of
+from .player import Part, Player, Unfinished, kind_of
 from .recording import record
 from .resuming import resume
-from .script import Segment
 from .stack import (
     ALLOWANCE,
     EARNED_BY_REPLAY,
@@ -41,6 +40,7 @@ _CUT_SHORT = f"{NOT_REPLAYED}an error or a change turned up after a gap"
 # A shape is observed when it has come this often among a layer's latest calls, and recorded at the next.
 RECENT_CALLS, OFTEN_LATELY = 8, 3
 OFTEN_IN_ALL = 16
+LONGEST_WAIT = 8  # calls, for a like layer to record
 MOST_COUNTED = 1024  # shapes
 FEWEST_STEPS = 2  # a script with less gains nothing
 REST = 512  # calls, before a layer that could not be recorded is tried again
@@ -58,7 +58,7 @@ class Host(NamedTuple):
 
 class _Tape(NamedTuple):
     player: Player
-    segments: Sequence[Segment]
+    parts: Sequence[Part]
     modes: tuple[int, ...]
 
 
@@ -71,21 +71,22 @@ class Replayer:
         self._tapes: dict[torch.Size, list[_Tape]] = {}
         self._recent: deque[torch.Size] = deque(maxlen=RECENT_CALLS)
         self._seen: Counter[torch.Size] = Counter()
-        self._outline: tuple[torch.Size, Outline] | None = None  # of the latest observed call
+        self._outlines: dict[torch.Size, Outline] = {}  # of the first of two observed calls
+        self._waited = 0  # calls in a row, for another layer to record
         self._unfit: deque[Player] = deque(maxlen=MOST_PLAYERS)  # those that failed this layer after a gap
         self._resting: dict[torch.Size, tuple[str, int]] = {}  # why a shape is left alone, and for how many calls
 
     @never_compiled
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a call without gradients; `args` starts with the layer. NotImplemented if its code must run."""
-        hidden = args[1] if len(args) > 1 else next(iter(kwargs.values()), None)
+        hidden = args[1] if len(args) > 1 else next(filter(torch.is_tensor, kwargs.values()), None)
         if type(hidden) is not Tensor or hidden.is_nested:
             self.calls[f"{NOT_REPLAYED}its first argument is no plain tensor"] += 1
             return NotImplemented
         size, now = hidden.shape, modes()
         for tape in self._tapes.get(size, ()):
             if tape.modes == now:
-                result = tape.player.play(tape.segments, args, kwargs)
+                result = tape.player.play(tape.parts, args, kwargs)
                 if type(result) is not Unfinished:
                     self.calls[REPLAYED] += 1
                     self.stack.credit += EARNED_BY_REPLAY
@@ -99,7 +100,7 @@ class Replayer:
         return list({each.gap.name: None for player in players for each in player.script.stretches if each.gap})
 
     def graphed_segments(self) -> list[GraphedSegment]:
-        segments = (each for tapes in list(self._tapes.values()) for tape in tapes for each in tape.segments)
+        segments = (each for tapes in list(self._tapes.values()) for tape in tapes for _, _, each in tape.parts)
         return [each for each in segments if type(each) is GraphedSegment]
 
     def settle(self) -> None:
@@ -156,7 +157,7 @@ class Replayer:
             return self._rest(size, f"{NOT_REPLAYED}only CUDA GPUs and CPUs have a player")
         if interception((hidden,)) or (device == "cuda" and torch.cuda.is_current_stream_capturing()):
             return _WATCHED
-        rows = size[:-1].numel()
+        rows = size[:-1].numel() if hidden.is_floating_point() else size.numel()
         if (
             not stack.always
             and rows > FEW_ROWS
@@ -188,7 +189,7 @@ class Replayer:
             for key, tapes in self._tapes.items()
             if key in self.stack.shapes
         }
-        self._tapes = kept | {size: [_Tape(player, segments, modes()), *kept.get(size, ())]}
+        self._tapes = kept | {size: [_Tape(player, player.parts(segments), modes()), *kept.get(size, ())]}
 
     def _observe(self, shape: Shape, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Two calls are observed, to tell which tensors change their shape. The second is recorded."""
@@ -200,21 +201,23 @@ class Replayer:
                 shape.refusals[kind] = reason, left - 1
                 self.calls[self._rest(size, reason)] += 1
                 return NotImplemented
-        waits = not shape.players and not shape.refusals and shape.scout not in (None, id(self))
+        waits = shape.scouts.setdefault(kind, id(self)) not in (None, id(self)) and self._waited < LONGEST_WAIT
+        self._waited = (self._waited + 1) * waits
         if stack.credit < 0 or waits:
             self.calls[_NEW if waits else _UNAFFORDABLE] += 1
             return NotImplemented
 
-        shape.scout, earlier = id(self), self._outline
+        earlier = self._outlines.pop(size, None)
         observation = Observation(layer, args[1:], kwargs)
-        if earlier is None or earlier[0] != size:
-            self._outline = size, observation.outline()
+        if earlier is None:
+            self._outlines = {key: each for key, each in self._outlines.items() if key in stack.shapes}
+            self._outlines[size] = observation.outline()
             stack.pay(1)
             self.calls[_NEW] += 1
             return observation.calls[0].result
 
-        shape.scout = self._outline = None
-        brief = Brief(observation, hidden.device, observation.changing(earlier[1]), stack.numbering, set())
+        shape.scouts[kind] = None
+        brief = Brief(observation, hidden.device, observation.changing(earlier), stack.numbering, set())
         try:
             with uncounted(self._host.counters(layer)):
                 player = record(brief, self._host.new_watcher, lambda: stack.pay(WATCH_COST))

@@ -56,6 +56,7 @@ class Stretch(NamedTuple):
     inputs: tuple[Variable, ...]  # of the segment
     outputs: tuple[Variable, ...]
     gap: Gap | None
+    fleeting: tuple[int, ...]  # as `Guard.remembering` takes
     start: Variable  # the result of the gap before it
 
 

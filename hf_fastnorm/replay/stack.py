@@ -25,8 +25,8 @@ class Shape:
 
     def __init__(self) -> None:
         self.players: list[Player] = []  # the newest first
-        self.refusals: dict[Any, tuple[str, int]] = {}  # by kind of layer: why, and until which call of the stack
-        self.scout: int | None = None  # the `id` of the one layer that is observed while there is no player
+        self.refusals: dict[Any, tuple[str, int]] = {}  # by kind of layer: why, and how often that may still be told
+        self.scouts: dict[Any, int | None] = {}  # by kind: the `id` of the layer that records first, until it has
 
 
 class Stack:

@@ -94,6 +94,10 @@ class Guard:
     def operands(self) -> Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[Tensor, ...] | None]:
         return self._compiled or self._evaluate
 
+    def remembering(self, fleeting: tuple[int, ...]) -> Callable[..., tuple[Any, ...] | None]:
+        """As `operands`, but faster if it always gets the same module. `fleeting` are the other arguments' slots."""
+        return native.extension.remembering(self._compiled, fleeting) if self._compiled else self._evaluate
+
     def fetch(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...] | None:
         """The tensors from the same places, whether or not the guard holds."""
         reads = [step for step in self.steps if step.action in READS]

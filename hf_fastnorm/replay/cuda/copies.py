@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -46,6 +47,12 @@ class CopyNode:
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = grid
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = THREADS, 1, 1
         self._set = driver().cuGraphExecKernelNodeSetParams
+
+    @property
+    def packed(self) -> bytes:
+        """`CopyNode` in csrc/host/graph_launch.cpp."""
+        outer = ctypes.addressof(self._arguments) + 8 * self._outer.start
+        return struct.pack("3P", int(self._node), self._parameters.getPtr(), outer)
 
     def point_at(self, executable: Any, addresses: list[int]) -> None:
         """Launches that are already queued keep theirs."""

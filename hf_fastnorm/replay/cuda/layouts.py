@@ -74,8 +74,8 @@ def _view(tensor: Tensor, place: int, tensors: Sequence[Tensor]) -> _View:
     return _View(place, None if tensor is base else (tensor.shape, tensor.stride(), offset))
 
 
-def _views_of(views: Sequence[_View], tensors: Sequence[Tensor]) -> list[Tensor]:
-    made = []
+def _views_of(views: Sequence[_View], new: tuple[Tensor, ...], inputs: tuple[Any, ...]) -> list[Tensor]:
+    made, tensors = [], new + inputs
     for place, geometry in views:
         base = tensors[place]
         made.append(base if geometry is None else base.as_strided(*geometry[:2], base.storage_offset() + geometry[2]))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from ..recording import is_same
 from ..script import Segment, Stretch, Variable
 from ..stack import GRAPH_COST, Stack
 from . import copies
-from .graph import Graph
+from .graph import Graph, Play
 from .pool import Pool
 
 MOST_STREAMS = 4  # each needs a pool of its own
@@ -51,26 +50,25 @@ class GraphedSegment:
         self._moving = [at for at, each in tensors if each not in weights]
         self._weights = [at for at, each in tensors if each in weights]
         self._changes_input = any(step.changes_input for step in stretch.segment)
-        self.graphs: dict[int, Graph] = {}  # by stream
+        self.graphs: dict[int, tuple[Graph, Play]] = {}  # by stream
+        self._plays: list[Play] = []
         self.objection: str | None = None  # why the latest try gave no graph
         self._wait = self._next_wait = 0
-        self._stream = partial(torch._C._cuda_getCurrentRawStream, device.index)
-        self._context, self._current_context = int(primary_context(device.index)), driver().cuCtxGetCurrent
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if int(self._current_context()[1]) != self._context:
+        for play in self._plays:
+            if (outputs := play(*inputs)) is not None:
+                self._launches += 1
+                return outputs
+        if int(driver().cuCtxGetCurrent()[1]) != int(primary_context(self._device.index)):
             return self._from_elsewhere(inputs)
-        if torch._C._cuda_isCurrentStreamCapturing():  # the user's own graph takes the operations one by one
-            return self._listed(*inputs)
-        graph = self.graphs.get(stream := self._stream())
-        if graph is not None and (outputs := graph.play(inputs, stream)) is not None:
-            self._launches += 1
-            return outputs
         outputs = self._listed(*inputs)
+        if torch.cuda.is_current_stream_capturing():  # the user's own graph takes the operations one by one
+            return outputs
         self._wait -= 1
         if self._wait < 0 and self._stack.lock.acquire(blocking=False):
             try:
-                self._try_capture(inputs, outputs, stream)
+                self._try_capture(inputs, outputs, torch._C._cuda_getCurrentRawStream(self._device.index))
             finally:
                 self._stack.lock.release()
         return outputs
@@ -91,9 +89,9 @@ class GraphedSegment:
 
     def _try_capture(self, inputs: Sequence[Any], expected: Sequence[Any], stream: int) -> None:
         self._wait = self._next_wait = min(max(2 * self._next_wait, FIRST_WAIT), LONGEST_WAIT)
-        if (graph := self.graphs.get(stream)) is not None and graph.has_weights_of(inputs):
+        self._keep({key: each for key, each in self.graphs.items() if each[0].has_weights_of(inputs)})
+        if stream in self.graphs:  # an input is aligned otherwise
             return
-        self.graphs.pop(stream, None)
         self.settle()
         try:
             self._require_capturable(inputs, stream)
@@ -103,14 +101,19 @@ class GraphedSegment:
                 pools, key = self._stack.pools, (self._device.index, stream)
                 pool = pools.get(key) or pools.setdefault(key, Pool(self._device))
                 graph = Graph(self._listed, inputs, self._moving, self._weights, pool)
-                if not is_same([*(graph.play(inputs, stream) or ())], [*expected]):
+                play = graph.bind()
+                if not is_same([*(play(*inputs) or ())], [*expected]):
                     raise Declined("its graph did not give the bits of its operations")
-            self.graphs[stream], self._increases, self.objection, self._wait = graph, increases, None, 0
+            self._keep({**self.graphs, stream: (graph, play)})
+            self._increases, self.objection, self._wait = increases, None, 0
         except NotNow as reason:
             self.objection, self._next_wait = str(reason), min(self._next_wait, 4 * FIRST_WAIT)
         except (Declined, torch.OutOfMemoryError) as reason:
             self.objection = str(reason) if isinstance(reason, Declined) else "memory ran out during the capture"
             self._wait = 16 * LONGEST_WAIT
+
+    def _keep(self, graphs: dict[int, tuple[Graph, Play]]) -> None:
+        self.graphs, self._plays = graphs, [play for _, play in graphs.values()]
 
     def _require_capturable(self, inputs: Sequence[Any], stream: int) -> None:
         stack, tensors = self._stack, [inputs[at] for at in (*self._moving, *self._weights)]
