@@ -1,5 +1,6 @@
 """Takes every path of the CUDA kernels once. `make sanitize` runs it under compute-sanitizer."""
 
+import ctypes
 import itertools
 
 import cuda_programs
@@ -8,6 +9,8 @@ from cuda_programs import KINDS, case_of, program_of, task_of
 
 from hf_fastnorm.backends import cuda
 from hf_fastnorm.backends.cuda import log_softmax
+from hf_fastnorm.backends.cuda.launch import checked, driver
+from hf_fastnorm.replay.cuda import copies
 
 # Rows that share a warp, fold in shared memory, are staged, are ragged, and are read twice; none fills its last block.
 SHAPES = [(301, 64), (301, 1152), (17, 1168), (301, 4096), (65, 770), (65, 8208), (9, 65536)]
@@ -36,10 +39,22 @@ def run_losses():
             kernels.backward(logits, targets, statistics, picked, logits)
 
 
+def run_copies():
+    """Whole vectors, an odd length, and an odd start."""
+    sources, targets = torch.ones(2, 3, 70_000, dtype=torch.uint8, device="cuda")
+    addresses = [[each[0].data_ptr(), each[1].data_ptr(), each[2, 1:].data_ptr()] for each in (sources, targets)]
+    padded = [[*each, *[0] * (copies.MOST_COPIES - 3)] for each in (*addresses, [70_000, 69_999, 69_999])]
+    arguments = (ctypes.c_uint64 * (3 * copies.MOST_COPIES))(*itertools.chain(*padded))
+    function, pointer = copies.kernel(sources.device).in_primary_context, ctypes.c_void_p(ctypes.addressof(arguments))
+    checked(driver().cuLaunchKernel(function, 2, 3, 1, copies.THREADS, 1, 1, 0, 0, ctypes.addressof(pointer), 0))
+    torch.cuda.synchronize()
+
+
 def main():
     for task in tasks():
         assert cuda.build(task).bind(task.jobs)(*case_of(task).tensors)
     run_losses()
+    run_copies()
     torch.cuda.synchronize()
     print("all calls ran on the CUDA kernels")
 

@@ -25,7 +25,7 @@ def new_patch(cls: type[nn.Module], settings: Settings) -> Patch:
     patch = Patch(forward, settings, partial(new_patch, cls, settings))
     if settings.role is not Role.BLOCK:
         return patch
-    patch.replayer = settings.stack and new_replayer(settings.stack)
+    patch.replayer = None if settings.stack is None else new_replayer(settings.stack)
     patch.rewritten, sites = _rewritten(cls.forward, settings.targets), sites_of(cls, settings.targets).values()
     patch.fuses_add = any(site is add_norm or site.kind == "norm" for site in sites)
     if settings.takes_hub_functions:

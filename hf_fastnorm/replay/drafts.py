@@ -37,19 +37,13 @@ def completed(drafts: list[Draft], result: Any, recorder: StretchRecorder) -> Sc
         needed.update(inputs, checked)
 
     guards = recorder.guards(each.slot for each in needed if each.slot is not None)
-    stretches = tuple(
-        Stretch(
-            guard,
-            tuple(map(slot_variable, roots)),
-            tuple(map(slot_variable, fetched)),
-            *part,
-            fleeting,
-            slot_variable(slot),
-        )
-        for (guard, roots, fetched, fleeting, slot), part in zip(guards, reversed(parts), strict=True)
-    )
+    stretches = []
+    for (guard, roots, fetched, fleeting, start), part in zip(guards, reversed(parts), strict=True):
+        variables = tuple(map(slot_variable, roots)), tuple(map(slot_variable, fetched))
+        stretches.append(Stretch(slot_variable(start), guard, fleeting, *variables, *part))
     tensors = (each for stretch in stretches for each in stretch.checked if each.slot is not None)
-    return Script(stretches, result, frozenset(each for each in tensors if each.slot not in recorder.from_outside))
+    weights = frozenset(each for each in tensors if each.slot not in recorder.from_outside)
+    return Script(tuple(stretches), result, weights)
 
 
 def _results(draft: Draft) -> list[Variable]:

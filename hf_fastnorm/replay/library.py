@@ -66,7 +66,7 @@ def _reset(watcher: LayerWatcher, stand_in: Any, token: _Token) -> None:
 
 
 def _signature(watcher: LayerWatcher, callee: Any) -> inspect.Signature:
-    stand_in = callee.__func__ if type(callee) is MethodType else callee
+    stand_in: Any = callee.__func__ if type(callee) is MethodType else callee
     function, source, recorder = _pinned(watcher, stand_in), role_of(stand_in).source, watcher.recorder
     for name in ("__code__", "__defaults__", "__kwdefaults__"):
         recorder.pin(recorder.field(source, FunctionType, name))

@@ -120,7 +120,8 @@ class Player:
             self._matchers.append(_matcher(cue.checked(values)))
             values += segment(*cue.inputs(values)) if cue.inputs else ()
             if cue.gap:
-                done.append(Done(*cue.gap(values)[:3], results[len(done)]))
+                callee, positional, named, _ = cue.gap(values)
+                done.append(Done(callee, positional, named, results[len(done)]))
                 values.append(done[-1].result)
         return done, self._result(values)
 

@@ -48,7 +48,9 @@ class Gap(NamedTuple):
 class Stretch(NamedTuple):
     """All from the start or a gap up to the next gap or the end."""
 
+    start: Variable  # the result of the gap before it
     guard: Guard
+    fleeting: tuple[int, ...]  # as `Guard.remembering` takes
     roots: tuple[Variable, ...]  # the guard's arguments. Those of the first guard are the layer's own.
     fetched: tuple[Variable, ...]  # what it gives
     checked: tuple[Variable, ...]  # the tensors whose dtypes, devices, shapes and strides are assumed
@@ -56,8 +58,6 @@ class Stretch(NamedTuple):
     inputs: tuple[Variable, ...]  # of the segment
     outputs: tuple[Variable, ...]
     gap: Gap | None
-    fleeting: tuple[int, ...]  # as `Guard.remembering` takes
-    start: Variable  # the result of the gap before it
 
 
 class Script(NamedTuple):

@@ -8,7 +8,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import Declined
 from ..runtime.guard import Check, Read
@@ -38,6 +38,7 @@ class Writer:
         self._drafts, self._numbers = [Draft()], count()
         self._made: dict[int, tuple[Variable, Tensor]] = {}  # by the `id` of each result, which this keeps alive
         self._storages: set[int] = set()  # that the steps made
+        self._asked: set[Callable[[], Any]] = set()  # the settings that an earlier guard checks
         self._modes = self._current_modes()
 
     def script(self, result: Any) -> Script:
@@ -70,14 +71,15 @@ class Writer:
             watcher.refuse(f"it calls `{name}` for the default device")
         # With these strides and dtypes, an operation such as `contiguous` does nothing.
         if seen.written or not any(result is each for each in given):
-            parts = self._part((args, kwargs))
+            positional, named = self._part((args, kwargs))
             new = {*map(storage_of, results)} - {*map(storage_of, given)}
             self._storages |= new
             draft.storages |= new
             draft.names.update(seen.names, [name])
             variables = tuple(None if any(each is old for old in given) else self._name(each) for each in results)
             targets = variables if isinstance(result, tuple | list) else next(iter(variables), None)
-            draft.steps.append(Step(operation, *parts, targets, seen.computes, not draft.storages >= {*seen.written}))
+            changes_input = not draft.storages.issuperset(seen.written)
+            draft.steps.append(Step(operation, positional, named, targets, seen.computes, changes_input))
         return map_nested(lambda each: each if each is None else watcher.stand_in_for_result(each), result)
 
     def field(self, tensor: StandIn, name: str) -> Any:
@@ -108,16 +110,18 @@ class Writer:
                     self.check(each)
             if context := self._watcher.context:
                 function, args = within, (context, _Real(function), *args)
-            draft.steps[start:] = [Step(function, *self._part((args, kwargs)), results)]
+            draft.steps[start:] = [Step(function, self._part(args), self._part(kwargs), results)]
         return result
 
     def gap(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._require_same_modes()
         source = role_of(callee).source
         name = getattr(source.value, "__qualname__", type(source.value).__name__)
-        self._drafts[-1].gap = Gap(*self._part((callee, args, kwargs, self._watcher.context)), name)
+        self._drafts[-1].gap = Gap._make((*self._part((callee, args, kwargs, self._watcher.context)), name))
         self._guard_settings()
         self._drafts.append(Draft())
+        if isinstance(source.value, nn.Module):  # its hooks might change them
+            self._asked.clear()
 
     def finish(self, result: Any) -> Any:
         self._guard_settings()
@@ -126,7 +130,8 @@ class Writer:
     def _guard_settings(self) -> None:
         draft, recorder = self._drafts[-1], self._watcher.recorder
         flags = flags_for(draft.names) if self._device.type == "cuda" else ()
-        for question in (torch.get_default_dtype, *flags) if draft.steps else ():
+        for question in {torch.get_default_dtype, *flags} - self._asked if draft.steps else ():
+            self._asked.add(question)
             answer = recorder.read(Read.ASK, None, question)
             recorder.require(Check.SAME, answer, answer.value)
 

@@ -32,11 +32,11 @@ class CopyNode:
     ) -> None:
         if len(inner) > MOST_COPIES:
             raise Declined("a segment takes or gives too many tensors")
-        self._arguments = arguments = (ctypes.c_uint64 * (3 * MOST_COPIES))()
+        arguments: Any = (ctypes.c_uint64 * (3 * MOST_COPIES))()
         sources, targets, lengths = (slice(at, at + len(inner)) for at in range(0, 3 * MOST_COPIES, MOST_COPIES))
         arguments[sources], arguments[targets], arguments[lengths] = inner, inner, sizes
         self._outer, self.addresses = sources if inwards else targets, list(inner)
-        self._pointer = ctypes.c_void_p(ctypes.addressof(arguments))
+        self._arguments, self._pointer = arguments, ctypes.c_void_p(ctypes.addressof(arguments))
 
         grid = min(max(sizes) // (16 * THREADS) + 1, MOST_BLOCKS), len(inner), 1
         function, address = kernel(device).in_primary_context, ctypes.addressof(self._pointer)

@@ -40,7 +40,7 @@ class Graph:
         self._current_stream = partial(torch._C._cuda_getCurrentRawStream, pool.device.index)
         self._stream, self._context = self._current_stream(), int(primary_context(pool.device.index))
         self._lock, captured = threading.Lock(), list[Any]()
-        weakref.finalize(self, _destroy, captured).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _destroy, captured).atexit = False
         with pool.capturing(captured) as stream:
             staged = [staging_for(each) if at in moving else each for at, each in enumerate(inputs)]
             inner, sizes = [staged[at].data_ptr() for at in moving], [span(staged[at]) for at in moving]

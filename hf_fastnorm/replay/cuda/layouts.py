@@ -33,7 +33,9 @@ def staging_for(tensor: Tensor) -> Tensor:
 
 class _View(NamedTuple):
     base: int  # its place among the new tensors and then the inputs
-    geometry: tuple[Any, ...] | None = None  # shape, strides, and offset from the base. None for the base itself.
+    geometry: tuple[torch.Size, tuple[int, ...], int] | None = (
+        None  # shape, strides, and offset from the base. None for the base itself.
+    )
 
 
 class Outputs:

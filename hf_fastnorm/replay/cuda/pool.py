@@ -51,7 +51,7 @@ class Pool:
             self._side = _Side(torch.cuda.ExternalStream(int(stream), device), torch.cuda.graph_pool_handle())
             _hold(device, self._side.workspace)
         _hold(device, self._id)
-        weakref.finalize(self, _release, device, self._id, self._side).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _release, device, self._id, self._side).atexit = False
 
     @property
     def bytes(self) -> int:

@@ -23,7 +23,7 @@ class Recorder:
         self._slot_count = 1 + argument_count + len(keywords)
         self.steps: list[Step] = []
         self._required: set[Hashable] = set()
-        self._results: dict[Hashable, tuple[int, Any]] = {}
+        self._results: dict[tuple[Read, int, Hashable], tuple[int, Any]] = {}
         self._constant_slots: set[int] = set()
 
     def guard(self) -> Guard:
