@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator
 from functools import WRAPPER_ASSIGNMENTS, lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _SCOPE_FLAGS = 0x10 | 0x40 | 0x8000000  # CO_NESTED, CO_NOFREE, CO_METHOD: they tell where the code was defined
@@ -24,7 +25,12 @@ class Definition(NamedTuple):
     tree: ast.FunctionDef  # shared, so change a copy
 
 
+_changed: WeakKeyDictionary[CodeType, tuple[str, ast.FunctionDef]] = WeakKeyDictionary()  # to be changed further
+
+
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
+    if code in _changed:
+        return Definition(code, *_changed[code])
     linecache.checkcache(code.co_filename)
     located = _locate(_parse("".join(linecache.getlines(code.co_filename, namespace))), code)
     return located and Definition(code, *located)
@@ -34,10 +40,13 @@ def recompiled(definition: Definition, changed: ast.FunctionDef, added: Collecti
     """The changed code, with further free variables. None if the file has changed since it was imported."""
     code, owner, tree = definition
     try:
-        faithful = _fingerprint(_compile(owner, tree, code)) == _fingerprint(code)
-        return _compile(owner, changed, code, added) if faithful else None
+        if _fingerprint(_compile(owner, tree, code)) != _fingerprint(code):
+            return None
+        made = _compile(owner, changed, code, added)
     except SyntaxError:
         return None
+    _changed[made] = owner, changed
+    return made
 
 
 def cells_of(function: FunctionType) -> dict[str, CellType]:

@@ -242,7 +242,7 @@ def test_the_gradient_overwrites_logits_only_if_nobody_could_tell(device):
     eager_cross_entropy(reference, target).backward()
 
     leaf, _, _, overwritten = gradient_and_address(logits, target)
-    assert overwritten
+    assert overwritten == (device == "cpu")  # a GPU writes it over a copy of its own
     assert_same(leaf.grad, reference.grad)
     keepers = [lambda x: x, lambda x: x.detach(), lambda x: x.data[3:], lambda x: x.detach()._lazy_clone()]
     for keep in keepers:

@@ -327,15 +327,15 @@ def test_no_float32_copy_of_the_logits_is_made(device):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bert"])
-def test_the_gradient_takes_the_memory_of_logits_that_are_dropped(model_type, device):
-    model, addresses = patch_model(language_model(model_type, device=device)), []
+def test_the_gradient_takes_the_memory_of_logits_that_are_dropped(model_type):
+    model, addresses = patch_model(language_model(model_type)), []
 
     def watch(module, args, logits):
         addresses.append(logits.data_ptr())
         logits.register_hook(lambda grad: addresses.append(grad.data_ptr()))
 
     model.get_output_embeddings().register_forward_hook(watch)
-    model(tokens(device), labels=tokens(device)).loss.backward()
+    model(tokens(), labels=tokens()).loss.backward()
     assert addresses[0] == addresses[1]
 
 

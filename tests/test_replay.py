@@ -128,8 +128,15 @@ def test_regions_count_replayed_calls_like_any_other(device):
     for replay in (False, True):
         _, patched = twins(device=device, replay=replay)
         generated(patched)
-        counts.append(all_calls(patched).total())
+        counts.append([all_calls(patched, kind) for kind in ("norm", "rotary", "activation")])
     assert counts[0] == counts[1] and replayed_calls(patched)
+
+
+def test_like_layers_share_one_script(device):
+    _, patched = twins(device=device, num_hidden_layers=4)
+    generated(patched)
+    tapes = (patch_of(layer).replayer._tapes.values() for layer in patched.model.layers)
+    assert len({tape.player for each in tapes for for_one_shape in each for tape in for_one_shape}) == 1
 
 
 def test_calls_with_gradients_and_rare_shapes_are_not_replayed(device):

@@ -62,6 +62,7 @@ CHANGES = {
         {name: each * 0.9 for name, each in model.state_dict().items()}, assign=True
     ),
     "new data": new_data,
+    "new data in one norm": lambda model: new_data(last(model).post_attention_layernorm),
     "a trip to the CPU": trip_to_the_cpu,
     "a transposed weight": transposed_weight,
     "another attention": another_attention,
@@ -215,73 +216,6 @@ def test_an_error_in_a_gap_comes_through_the_layers_own_code(device):
         decoder.step()
     assert [each.path.name for each in caught.traceback].count("modeling_llama.py") == 4 and len(calls) == 10
     assert [layer.keys.shape[2] for layer in decoder.cache.layers] == [18, 18]
-
-
-class Layer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner, self.count = nn.Linear(8, 8), 0
-
-    def forward(self, x):
-        return self.inner(x).relu() + x
-
-
-class Counting(Layer):
-    def forward(self, x):
-        self.count += 1
-        return self.inner(x) * self.count
-
-
-class Branching(Layer):
-    def forward(self, x):
-        return self.inner(x) * 2 if x.sum() > 0 else self.inner(x) - 1
-
-
-class InPlace(Layer):
-    def forward(self, x):
-        x += self.inner(x).relu()
-        return x
-
-
-class Prepared(Layer):
-    def prepare(self):
-        self.offset = torch.rand(8, device=self.inner.weight.device)
-
-    def forward(self, x):
-        y = self.inner(x).relu()
-        self.prepare()
-        y += self.offset
-        return (y * x).sin()
-
-
-class Viewing(Layer):
-    def forward(self, x):
-        y = self.inner(x).tanh()
-        return y[:, :4], y[:, 2:], x[1:], self.inner.bias
-
-
-@pytest.mark.parametrize(
-    ("cls", "said"),
-    [
-        (Counting, "it changes `self.count`"),
-        (Branching, "depends on the values"),
-        (InPlace, "changes a tensor that others can see"),
-        (Prepared, "gaps at Prepared.prepare"),
-        (Viewing, "replayed x"),
-    ],
-)
-def test_layers_of_the_users_own(cls, said, device):
-    stock = nn.ModuleList([cls()]).to(device)
-    patched, results = patch_model(copy.deepcopy(stock), replay=True), []
-    for (layer,) in (stock, patched):
-        torch.manual_seed(0)
-        inputs = torch.randn(8, 2, 8, device=device).unbind()
-        outputs = [layer(x) for x in map(torch.clone, inputs)]
-        if cls is Viewing:
-            outputs[-1][0].zero_()  # which shows in the view beside it
-        results.append(outputs)
-    assert_same(*results)
-    assert said in report(patched).replay["0"]
 
 
 def test_a_failed_recording_is_not_tried_at_every_call(device, monkeypatch):

@@ -26,11 +26,12 @@ def test_the_report_is_a_short_table(no_grad):
         "model.layers.*.input_layernorm 12 RMSNorm (llama); cpu x12",
         "model.layers.*.post_attention_layernorm 12 RMSNorm (llama); cpu with add x12",
         "model.layers.* 12 replay; not replayed: its shape had not come often enough x12",
+        "model.rotary_emb 1 replay; not replayed: its shape had not come often enough x1",
         "model.layers.* 12 residual add fused",
         "model.norm 1 skipped: excluded by the pattern '*.norm'",
         "Calls: 48 on kernels, 0 on the original code",
     ]
-    assert report(model)._repr_html_().count("<tr>") == 9
+    assert report(model)._repr_html_().count("<tr>") == 10
 
 
 def test_the_dict_counts_each_call_once(no_grad):

@@ -31,12 +31,11 @@ def take(logits: Tensor) -> Snapshot:
 
 
 def _may_share(logits: Tensor) -> bool:
-    """The side that writes moves to a new address. So nobody may know the old one, as NumPy or a CUDA graph would."""
+    """The side that writes moves to a new address. So nobody may know the old one, as NumPy would.
+
+    On a GPU the move ignores `record_stream` and runs on the default stream, so it could race with another stream.
+    """
     maker = (logits if logits._base is None else logits._base).grad_fn
     if maker is None or isinstance(maker, BackwardCFunction) or not logits.untyped_storage().resizable():
         return False
-    if not logits.is_cuda:
-        return logits.is_cpu
-    # Torch would make the copy on the current device, and on its default stream, whichever stream is current.
-    is_current = logits.device.index == torch.cuda.current_device()
-    return is_current and torch.cuda.current_stream() == torch.cuda.default_stream()
+    return logits.is_cpu

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from ..replay.counting import Counters
+from ..replay.interception import ForwardOf, has_hooks, own_forward
 from ..replay.replayer import Host, Replayer
 from ..replay.stack import Stack
 from ..replay.watcher import LayerWatcher
@@ -18,7 +19,7 @@ from ..runtime.guard import Check
 from ..runtime.watching import calls
 from ..runtime.watching.recorder import Source
 from ..runtime.watching.standins import StandIn, role_of
-from .patch import Role, patch_of
+from .patch import Role, has_patched_forward, patch_of
 from .sites import LiftedSite, RotarySite, add_norm, sum_and_norm
 
 
@@ -68,7 +69,24 @@ def numbering(layers: list[nn.Module]) -> set[str]:
 
 
 def new_replayer(stack: Stack) -> Replayer:
-    return Replayer(stack, Host(_PatchedLayerWatcher, _counters))
+    return Replayer(stack, Host(_PatchedLayerWatcher, _counters, _observed_code))
+
+
+def _observed_code(layer: nn.Module) -> ForwardOf:
+    """A site hides the calls that it makes. So where one of those is likely to be a gap, the sites stand aside."""
+    inner = [each for each in layer.modules() if each is not layer and not each._modules]  # what sites call
+    is_wrapped = any("forward" in vars(each) and not has_patched_forward(each) and not _is_own(each) for each in inner)
+    return own_forward if is_wrapped or any(map(has_hooks, inner)) else _rewritten_forward
+
+
+def _is_own(module: nn.Module) -> bool:
+    return getattr(vars(module)["forward"], "__func__", None) is type(module).forward
+
+
+def _rewritten_forward(module: nn.Module) -> Any:
+    patch, forward = patch_of(module), own_forward(module)
+    is_rewritten = patch is not None and patch.active and patch.role is Role.BLOCK
+    return (patch and is_rewritten and patch.rewritten.guard_and_copy(forward)[1]) or forward
 
 
 def _counters(layer: nn.Module) -> Counters:

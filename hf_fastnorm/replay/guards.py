@@ -25,13 +25,15 @@ class StretchRecorder(Recorder):
         self._starts = [0]  # the first slot of each stretch. In all but the first it holds the gap's result.
         self._filled_by: dict[int, Step] = {}
         self.from_outside = set(range(2, self._slot_count))  # slots that come of the arguments or of a gap's result
+        self.from_layer = {1}
 
     def read(self, action: Read, source: Source | None, key: Any = None, name: str = "") -> Source:
         found = super().read(action, source, key, name)
         if found.slot not in self._filled_by:
             self._filled_by[found.slot] = self.steps[-1]
-            if source is not None and source.slot in self.from_outside:
-                self.from_outside.add(found.slot)
+            for origin in (self.from_outside, self.from_layer):
+                if source is not None and source.slot in origin:
+                    origin.add(found.slot)
         return found
 
     def start_stretch(self, result: Any, name: str) -> Source:

@@ -18,17 +18,23 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from ..recompiling import ast_lock, clone, definition_of, recompiled
-from ..runtime.watching.calls import HOOKS, PATCH
+from ..runtime.watching.calls import CALL_IMPL, HOOKS, PATCH
 
 _INTERCEPT = "_fastnorm_intercept"
 _copies: WeakKeyDictionary[CodeType, CodeType | None] = WeakKeyDictionary()
 
 Intercept = Callable[[Any], Any]  # gives what to call in a callee's place
+ForwardOf = Callable[[nn.Module], Any]
+
+
+def own_forward(module: nn.Module) -> Any:
+    return type(module).forward
 
 
 def intercepted(function: Any, intercept: Intercept) -> Any:
     """The function itself, if it has no source."""
-    if type(function) is not FunctionType or (code := _intercepting_code(function)) is None:
+    is_plain = type(function) is FunctionType and not hasattr(function, "_torchdynamo_orig_callable")
+    if not is_plain or (code := _intercepting_code(function)) is None:
         return function
     wrapped = vars(function).get("__wrapped__")
 
@@ -38,14 +44,14 @@ def intercepted(function: Any, intercept: Intercept) -> Any:
     return clone(function, code, {_INTERCEPT: CellType(on_call)})
 
 
-def entered(callee: Any, intercept: Intercept, first_argument: Any) -> Any:
+def entered(callee: Any, intercept: Intercept, first_argument: Any, forward_of: ForwardOf = own_forward) -> Any:
     """What does the same as the callee, hooks aside, and intercepts its calls if it is a module or one's method."""
     if type(callee) is MethodType and is_method_of_module(callee.__func__, callee.__self__):
         return partial(intercepted(callee.__func__, intercept), callee.__self__)
     if is_method_of_module(callee, first_argument):
         return intercepted(callee, intercept)
     if is_container(callee) and _calls_own_forward(callee):
-        return partial(intercepted(type(callee).forward, intercept), callee)
+        return partial(intercepted(forward_of(callee), intercept), callee)
     return callee
 
 
@@ -81,12 +87,15 @@ def _calls_own_forward(module: nn.Module) -> bool:
     state, cls = vars(module), type(module)
     forward = state.get("forward")
     is_own = forward is None or (inspect.ismethod(forward) and forward.__self__ is state.get(PATCH))
-    is_usual = cls.__call__ is nn.Module._wrapped_call_impl and cls._call_impl is nn.Module._call_impl
+    is_usual = cls.__call__ is nn.Module._wrapped_call_impl and cls._call_impl is CALL_IMPL
+    is_usual = is_usual and type(inspect.getattr_static(cls, "forward")) is FunctionType
     return is_own and is_usual and module._compiled_call_impl is None and "_call_impl" not in state
 
 
 def _intercepting_code(function: FunctionType) -> CodeType | None:
     code = function.__code__
+    if not {"locals", "vars", "eval", "exec"}.isdisjoint(code.co_names):  # they would see our variable
+        return None
     if code not in _copies:
         with ast_lock:
             definition = definition_of(code, function.__globals__)

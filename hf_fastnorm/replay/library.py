@@ -38,6 +38,19 @@ def _pinned(watcher: LayerWatcher, value: Any) -> Any:
     return watcher.recorder.pin(source)
 
 
+class _Identity(int):
+    """It differs from layer to layer. Being no plain number, it cannot get into a script."""
+
+
+def _id(watcher: LayerWatcher, value: Any) -> int:
+    if type(value) is not StandIn or role_of(value).source.slot not in watcher.recorder.from_layer:
+        number = id(_pinned(watcher, value))
+    else:
+        number = _Identity(id(role_of(value).source.value))
+    watcher.compares_with(value)
+    return number
+
+
 class _Token(NamedTuple):
     before: Any
 
@@ -76,7 +89,7 @@ def _signature(watcher: LayerWatcher, callee: Any) -> inspect.Signature:
 
 
 _HANDLED: dict[Any, Callable[..., Any]] = {
-    id: lambda watcher, value: id(_pinned(watcher, value)),
+    id: _id,
     inspect.signature: _signature,
     ContextVar.get: _get,
     ContextVar.set: _set,

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dis
 import operator
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from types import MethodType
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from .interception import entered, has_hooks, intercepted, is_builtin
+from .interception import ForwardOf, entered, has_hooks, intercepted, is_builtin, is_method_of_module, own_forward
+
+MOST_DEPTH = 6
 
 Outline = dict[Hashable, Any]  # by where they appeared: the shapes and strides of tensors, and numbers
 
@@ -29,10 +33,10 @@ class Call:
 class Observation:
     """`calls[0]` is the layer's own."""
 
-    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], forward_of: ForwardOf) -> None:
         self.calls: list[Call] = []
-        forward = type(module).forward
-        self._note(forward, intercepted(forward, self._intercept), (), (module, *args), kwargs)
+        self._forward_of = forward_of
+        self._note(own_forward(module), intercepted(forward_of(module), self._intercept), (), (module, *args), kwargs)
         self.callees = {id(call.callee) for call in self.calls[1:] if call.can_be_gap}
 
     def outline(self) -> Outline:
@@ -51,14 +55,18 @@ class Observation:
         for index, part in enumerate([(layer.args, layer.kwargs), *(call.result for call in others)]):
             for position, value in enumerate(leaves(part)):
                 is_number = index == 0 and type(value) in (int, float)
-                if is_number or (type(value) is Tensor and not (value.is_nested or value.is_sparse_csr)):
+                if is_number or (type(value) is Tensor and value.layout == torch.strided and not value.is_nested):
                     yield (id(self.calls[index].callee), index, position), value
 
     def _intercept(self, callee: Any) -> Any:
         return callee if is_builtin(callee) else partial(self._call, callee)
 
     def _call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        run = callee if has_hooks(callee) else entered(callee, self._intercept, args[0] if args else None)
+        run = (
+            callee
+            if has_hooks(callee)
+            else entered(callee, self._intercept, args[0] if args else None, self._forward_of)
+        )
         if type(callee) is MethodType:
             return self._note(callee.__func__, run, (callee.__self__,), args, kwargs)
         return self._note(callee, run, (), args, kwargs)
@@ -71,7 +79,7 @@ class Observation:
             call.result = run(*args, **kwargs)
         finally:
             call.end = len(self.calls)
-        call.can_be_gap = is_unchanged(before)
+        call.can_be_gap = is_unchanged(before) and not _may_change_its_caller(call)
         return call.result
 
     def next_call(self, start: int, identity: int) -> int | None:
@@ -87,17 +95,34 @@ class Observation:
         return places
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if type(value) in (tuple, list, dict):
+def _may_change_its_caller(call: Call) -> bool:
+    """`resume` runs the code before a gap again, which must then read what it read before."""
+    if type(call.callee) is not FunctionType or not any(isinstance(each, nn.Module) for each in call.args):
+        return False
+    return is_method_of_module(call.callee, call.args[0]) or _sets_attributes(call.callee.__code__)
+
+
+@lru_cache(maxsize=1024)
+def _sets_attributes(code: CodeType) -> bool:
+    return any(each.opname in ("STORE_ATTR", "DELETE_ATTR") for each in dis.get_instructions(code))
+
+
+def _nested(value: Any, depth: int = MOST_DEPTH) -> Iterator[Any]:
+    """The value and all that is in its tuples, lists and dicts, which may hold themselves."""
+    yield value
+    if depth and type(value) in (tuple, list, dict):
         for each in value.values() if type(value) is dict else value:
-            yield from leaves(each)
-    else:
-        yield value
+            yield from _nested(each, depth - 1)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    return (each for each in _nested(value) if type(each) not in (tuple, list, dict))
 
 
 def contents(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
     """Each list and dict among a call's arguments, with a copy."""
-    return [(each, each.copy()) for each in (*args, *kwargs.values()) if type(each) is dict or type(each) is list]
+    given = (each for each in (*args, *kwargs.values()) if type(each) in (tuple, list, dict))
+    return [(each, each.copy()) for top in given for each in _nested(top) if type(each) in (list, dict)]
 
 
 def is_unchanged(before: list[tuple[Any, Any]]) -> bool:

@@ -41,6 +41,7 @@ class _Cue(NamedTuple):
     inputs: Pick | None  # None without a segment
     gap: Callable[[list[Any]], tuple[Any, ...]] | None
     hands_containers: bool  # the gap gets a list or a dict, which it might change
+    made: Sequence[bool]  # as in `Done`
 
 
 Part = tuple[_Cue, Callable[..., bool], Segment]  # with what tells whether the checked tensors are as expected
@@ -62,6 +63,7 @@ class Player:
                     _pick(stretch.inputs, places) if stretch.segment else None,
                     gap and builder(gap[:4], places),
                     gap is not None and bool(contents(gap.args, gap.kwargs)),
+                    [_is_made(each) for each in (*gap.args, *gap.kwargs.values())] if gap else (),
                 )
             )
         self._result = builder(script.result, places)
@@ -81,7 +83,7 @@ class Player:
         """`args` starts with the layer. Gives the layer's result, or `Unfinished`."""
         values: list[Any] = []
         done: list[tuple[Any, ...]] = []
-        for (roots, guard, checked, inputs, gap, hands_containers), matches, segment in parts:
+        for (roots, guard, checked, inputs, gap, hands_containers, made), matches, segment in parts:
             fetched = guard(None, roots(values), _NONE) if roots else guard(type(args[0]).forward, args, kwargs)
             if fetched is None:
                 return Unfinished(done)
@@ -98,9 +100,9 @@ class Player:
                 before = contents(given, named) if hands_containers else None
                 try:
                     result = within(context, callee, *given, **named) if context else callee(*given, **named)
-                except Exception as error:  # the code around the gap may handle it
-                    return Unfinished([*done, (callee, given, named, None, error)], is_outdated=False)
-                done.append((callee, given, named, result))
+                except BaseException as error:  # the code around the gap may handle it
+                    return Unfinished([*done, (callee, given, named, None, made, [error])], is_outdated=False)
+                done.append((callee, given, named, result, made))
                 if before and not is_unchanged(before):
                     return Unfinished(done)
                 values.append(result)
@@ -129,6 +131,10 @@ class Player:
         """As far as can be told before the first gap."""
         fetched = self._cues[0].guard(type(args[0]).forward, args, kwargs)
         return fetched is not None and self._matchers[0](*self._cues[0].checked(list(fetched)))
+
+
+def _is_made(part: Any) -> bool:
+    return type(part) in (list, dict) or (type(part) is Variable and part.slot is None)
 
 
 def _pick(variables: Sequence[Variable], places: dict[Variable, int]) -> Pick:

@@ -14,6 +14,7 @@ from ..modes import never_compiled
 from ..runtime.operands import interception, modes
 from .counting import Counters, uncounted
 from .cuda.segments import GraphedSegment, graphed
+from .interception import ForwardOf
 from .observation import Observation, Outline
 from .player import Part, Player, Unfinished, kind_of
 from .recording import record
@@ -43,6 +44,7 @@ OFTEN_IN_ALL = 16
 LONGEST_WAIT = 8  # calls, for a like layer to record
 MOST_COUNTED = 1024  # shapes
 FEWEST_STEPS = 2  # a script with less gains nothing
+REFUSALS_TOLD = 256  # to like layers, before one of them tries again
 REST = 512  # calls, before a layer that could not be recorded is tried again
 # Rows times the layer's weights: beyond this the device takes longer than the Python does.
 MOST_WORK = {"cuda": 3e10, "cpu": 2e8}
@@ -54,6 +56,7 @@ class Host(NamedTuple):
 
     new_watcher: Callable[[Brief], LayerWatcher]
     counters: Callable[[nn.Module], Counters]  # of the regions in a layer
+    observed_code: Callable[[nn.Module], ForwardOf]  # for a layer: what its modules run while they are observed
 
 
 class _Tape(NamedTuple):
@@ -79,6 +82,8 @@ class Replayer:
     @never_compiled
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a call without gradients; `args` starts with the layer. NotImplemented if its code must run."""
+        if torch._C._is_tracing():
+            return NotImplemented
         hidden = args[1] if len(args) > 1 else next(filter(torch.is_tensor, kwargs.values()), None)
         if type(hidden) is not Tensor or hidden.is_nested:
             self.calls[f"{NOT_REPLAYED}its first argument is no plain tensor"] += 1
@@ -208,23 +213,26 @@ class Replayer:
             return NotImplemented
 
         earlier = self._outlines.pop(size, None)
-        observation = Observation(layer, args[1:], kwargs)
-        if earlier is None:
-            self._outlines = {key: each for key, each in self._outlines.items() if key in stack.shapes}
-            self._outlines[size] = observation.outline()
-            stack.pay(1)
-            self.calls[_NEW] += 1
-            return observation.calls[0].result
-
-        shape.scouts[kind] = None
-        brief = Brief(observation, hidden.device, observation.changing(earlier), stack.numbering, set())
+        observation = Observation(layer, args[1:], kwargs, self._host.observed_code(layer))
         try:
-            with uncounted(self._host.counters(layer)):
-                player = record(brief, self._host.new_watcher, lambda: stack.pay(WATCH_COST))
-            shape.players = [player, *shape.players][:MOST_PLAYERS]
+            if earlier is None:
+                self._outlines = {key: each for key, each in self._outlines.items() if key in stack.shapes}
+                self._outlines[size] = observation.outline()
+                stack.pay(1)
+            else:
+                shape.scouts[kind] = None
+                brief = Brief(observation, hidden.device, observation.changing(earlier), stack.numbering, set())
+                with uncounted(self._host.counters(layer)):
+                    player = record(brief, self._host.new_watcher, lambda: stack.pay(WATCH_COST))
+                shape.players = [player, *shape.players][:MOST_PLAYERS]
             self.calls[_NEW] += 1
-        except (Declined, torch.OutOfMemoryError) as error:
-            reason = f"{NOT_REPLAYED}{error if isinstance(error, Declined) else 'memory ran out while recording'}"
-            shape.refusals[kind] = reason, 256
-            self.calls[self._rest(size, reason)] += 1
+        except Exception as error:  # the layer has run, so its result must be given whatever goes wrong here
+            shape.refusals[kind] = NOT_REPLAYED + _cause(error), REFUSALS_TOLD
+            self.calls[self._rest(size, shape.refusals[kind][0])] += 1
         return observation.calls[0].result
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "memory ran out while recording"
+    return str(error) if isinstance(error, Declined) else f"recording failed ({type(error).__name__})"

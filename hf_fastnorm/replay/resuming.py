@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -24,7 +25,8 @@ class Done(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
-    error: Exception | None = None
+    made: Sequence[bool] = ()  # for each argument, whether the layer's code made it, and so will make it again
+    errors: list[BaseException] | None = None  # emptied on raising, or the traceback's frames would hold it in a cycle
 
 
 def resume(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], done: Sequence[Any]) -> Any:
@@ -44,10 +46,11 @@ def _call(left: deque[Done], callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         return entered(callee, partial(_intercept, left), args[0] if args else None)(*args, **kwargs)
     gap = left.popleft()
     owner = (callee.__self__,) if type(callee) is MethodType else ()
-    for now, then in zip((*owner, *args, *kwargs.values()), (*gap.args, *gap.kwargs.values()), strict=False):
+    pairs = zip((*owner, *args, *kwargs.values()), (*gap.args, *gap.kwargs.values()), strict=False)
+    for now, then in compress(pairs, gap.made):
         _repeat_changes(now, then)
-    if gap.error is not None:
-        raise gap.error
+    if gap.errors:
+        raise gap.errors.pop()
     return gap.result
 
 

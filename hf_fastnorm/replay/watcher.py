@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..runtime.guard import MISSING, Check
+from ..runtime.guard import MISSING, Check, Read
 from ..runtime.operands import why_not_plain
 from ..runtime.watching import attributes, calls, tensors
 from ..runtime.watching.recorder import Source
@@ -57,6 +57,7 @@ class LayerWatcher(Watcher):
         self.places: list[int] = []  # of the gaps, among the observed calls
         self.culprit: int | None = None  # after a refusal: the `id` of the innermost callee that could be a gap
         self.context: dict[ContextVar[Any], Any] = {}  # what the code has set
+        self.stored_lists: dict[int, Source] = {}  # by the `id` of the copy that the code got
         self._frames: list[_Frame] = []
         self._raised: BaseException | None = None
         self._opaque: set[int] = set()  # the slots of what the code may only hand to gaps: a cache, a growing mask
@@ -132,6 +133,7 @@ class LayerWatcher(Watcher):
     def _call_layer(self, forward: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         patch = attributes.find_in_instance(self, role_of(args[0]).source, calls.PATCH)
         assert patch is not None
+        self.writer.guard_autocast()
         result = self._inside(_Frame(None, True, False), partial(self.call_patched, args[0], patch, args[1:], kwargs))
         self.culprit = None
         if self.context:
@@ -159,7 +161,18 @@ class LayerWatcher(Watcher):
         self.places.append(place)
         self.writer.gap(callee, args, kwargs)
         self._is_cache_result = on_cache
-        return self.stand_in(self.recorder.start_stretch(observation.calls[place].result, f"{source.name}(...)"))
+        result = self.recorder.start_stretch(observation.calls[place].result, f"{source.name}(...)")
+        for each in self.stored_lists.values():  # the code may still hold its copy
+            self.stand_in(self.recorder.read(Read.APPLY, each, tuple), stored=False)
+        return self.stand_in(result)
+
+    def _copy(self, source: Source) -> tuple[Any, ...] | list[Any]:
+        if type(source.value) is list and not is_immutable(tuple(source.value)):
+            self.refuse(f"it keeps state in the list `{source.name}`")
+        made = super()._copy(source)
+        if type(made) is list:
+            self.stored_lists[id(made)] = source
+        return made
 
     def _new_stand_in(self, source: Source, stored: bool) -> Any:
         value, kind, recorder = source.value, type(source.value), self.recorder

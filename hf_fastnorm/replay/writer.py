@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
 from itertools import count
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -67,6 +69,8 @@ class Writer:
         results = list(result) if isinstance(result, tuple | list) else [result] * (name != "__setitem__")
         if not all(isinstance(each, Tensor) for each in results):
             watcher.refuse(f"it calls `{name}`, which has an effect or tells of a tensor's memory or values")
+        if name == "tensor_split" and len(given) > 1:  # it reads the sizes without calling an operator
+            watcher.refuse("what it does depends on the values in a tensor")
         if not given and kwargs.get("device") is None:
             watcher.refuse(f"it calls `{name}` for the default device")
         # With these strides and dtypes, an operation such as `contiguous` does nothing.
@@ -115,6 +119,9 @@ class Writer:
 
     def gap(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._require_same_modes()
+        # Were the script to write to what a gap got, `resume` could not tell that from the gap's own writing.
+        probes = (role_of(each).probe for each in leaves((args, kwargs)) if type(each) is StandIn)
+        self._storages -= {storage_of(each) for each in probes if each is not None}
         source = role_of(callee).source
         name = getattr(source.value, "__qualname__", type(source.value).__name__)
         self._drafts[-1].gap = Gap._make((*self._part((callee, args, kwargs, self._watcher.context)), name))
@@ -123,13 +130,19 @@ class Writer:
         if isinstance(source.value, nn.Module):  # its hooks might change them
             self._asked.clear()
 
+    def guard_autocast(self) -> None:
+        """A gap runs outside any `with` of the code's, which is right only while that changes nothing."""
+        recorder = self._watcher.recorder
+        for question in (torch.is_autocast_enabled, torch.get_autocast_dtype):
+            recorder.pin(recorder.read(Read.ASK, None, partial(question, self._device.type)))
+
     def finish(self, result: Any) -> Any:
         self._guard_settings()
         return self._part(result)
 
     def _guard_settings(self) -> None:
         draft, recorder = self._drafts[-1], self._watcher.recorder
-        flags = flags_for(draft.names) if self._device.type == "cuda" else ()
+        flags = flags_for(draft.names, self._device)
         for question in {torch.get_default_dtype, *flags} - self._asked if draft.steps else ():
             self._asked.add(question)
             answer = recorder.read(Read.ASK, None, question)
@@ -162,10 +175,15 @@ class Writer:
 
     def _part(self, value: Any) -> Any:
         """The value as a script has it."""
-        return map_nested(self._leaf, value)
+        if type(value) is list and (source := self._watcher.stored_lists.get(id(value))):
+            return slot_variable(source.slot)
+        if type(value) is dict:
+            return {self._leaf(key): self._part(each) for key, each in value.items()}
+        return type(value)(map(self._part, value)) if type(value) in (tuple, list) else self._leaf(value)
 
     def _leaf(self, value: Any) -> Any:
         kind, watcher = type(value), self._watcher
+        is_pinned = kind in (type, ContextVar) or kind.__module__ == "numpy"  # the code gets the real ones of these
         if kind is StandIn:
             _, source, probe = role_of(value)
             if source.slot == NO_SLOT and probe is not None:
@@ -178,11 +196,7 @@ class Writer:
             return Method(self._leaf(value.__func__), self._leaf(value.__self__))
         elif kind is _Real:
             return value.value
-        elif (
-            is_immutable((value.start, value.stop, value.step) if kind is slice else value)
-            or kind is type
-            or kind.__module__ == "numpy"
-        ):
+        elif is_pinned or is_immutable((value.start, value.stop, value.step) if kind is slice else value):
             return value
         watcher.refuse(f"it hands on a {kind.__name__} that it has made")
 

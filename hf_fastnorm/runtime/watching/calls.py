@@ -109,7 +109,7 @@ def _call_module(watcher: Watcher, module: Any, /, *args: Any, **kwargs: Any) ->
     recorder, source = watcher.recorder, role_of(module).source
     if has_hooks(watcher, source):
         watcher.refuse(f"it calls `{source.name}`, which has hooks")
-    if module._compiled_call_impl is not None or real(watcher, module._call_impl.__func__) is not _CALL_IMPL:
+    if module._compiled_call_impl is not None or real(watcher, module._call_impl.__func__) is not CALL_IMPL:
         watcher.refuse(f"it calls `{source.name}`, which is compiled or wrapped")
 
     forward = attributes.find_in_instance(watcher, source, "forward")
@@ -263,7 +263,7 @@ class _Scope:
         self._manager.__exit__(*error)
 
 
-_CALL_IMPL = nn.Module._call_impl
+CALL_IMPL = nn.Module._call_impl
 _HANDLED: dict[Any, Callable[..., Any]] = {
     type: type_of,
     isinstance: _isinstance,

@@ -33,6 +33,7 @@ def copy_for_call(watcher: Watcher, source: Source, args: tuple[Any, ...], kwarg
     if survey.objection:
         watcher.refuse(survey.objection)
     watcher.compares_identities |= survey.compares_identities
+    watcher.compared_attributes.update(survey.compared_attributes)
 
     cells, namespace = [], Globals(watcher, function)
     for index, name in enumerate(code.co_freevars):
@@ -92,11 +93,12 @@ class _Survey(NamedTuple):
     objection: str | None
     compares_identities: bool = False  # it has an `is` whose right side could be anything
     compared_with: tuple[str, ...] = ()  # the globals and free variables on the right side of the others
+    compared_attributes: tuple[str, ...] = ()  # and the names of the attributes there
 
 
 @lru_cache(maxsize=1024)
 def _survey(code: CodeType) -> _Survey:
-    compares_identities, compared_with = False, []
+    compares_identities, compared_with, compared_attributes = False, [], []
     for previous, instruction in pairwise(_instructions(code)):
         name, variable = instruction.opname, instruction.argval
         rebinds_outer = name in ("STORE_DEREF", "DELETE_DEREF") and variable in code.co_freevars
@@ -107,9 +109,12 @@ def _survey(code: CodeType) -> _Survey:
         if name == "IS_OP":
             is_free = previous.opname == "LOAD_DEREF" and previous.argval in code.co_freevars
             is_named = is_free or previous.opname == "LOAD_GLOBAL"
-            compares_identities |= instruction.is_jump_target or not (is_named or previous.opname == "LOAD_CONST")
+            is_attribute = previous.opname == "LOAD_ATTR"
+            is_known = is_named or is_attribute or previous.opname == "LOAD_CONST"
+            compares_identities |= instruction.is_jump_target or not is_known
+            compared_attributes += [previous.argval] * is_attribute
             compared_with += [previous.argval] * is_named
-    return _Survey(None, compares_identities, tuple(compared_with))
+    return _Survey(None, compares_identities, tuple(compared_with), tuple(compared_attributes))
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

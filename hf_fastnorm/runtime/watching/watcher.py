@@ -73,6 +73,7 @@ class Watcher:
         self.refusal: str | None = None
         self.probes: list[Tensor] = []
         self.reads_leading_sizes = self.compares_identities = False
+        self.compared_attributes: set[str] = set()
         self.scopes: list[AbstractContextManager[Any]] = []  # each `with` that the code is inside of
         self._probe_for = probe_for
         self._by_slot: dict[int, Any] = {}  # the stand-ins
@@ -122,7 +123,10 @@ class Watcher:
         return self._results.setdefault(id(tensor), StandIn(Role(self, Source(NO_SLOT, tensor, "a tensor"), tensor)))
 
     def attribute(self, owner: StandIn, name: str) -> Any:
-        return (attributes if role_of(owner).probe is None else tensors).get(self, owner, name)
+        found = (attributes if role_of(owner).probe is None else tensors).get(self, owner, name)
+        if name in self.compared_attributes and type(found) is not MethodType:  # a method is made anew each time
+            self.compares_with(found)
+        return found
 
     def call(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return calls.call(self, callee, args, kwargs)
