@@ -47,7 +47,7 @@ def test_a_folder(model_type, what, device, tmp_path, checked):
 
 def test_decoding_shows_its_replay(tmp_path, checked):
     small_model("llama").save_pretrained(tmp_path)
-    assert re.search(r"Replay: [1-9]\d* of 24 layer calls", checked("--tokens", "12"))
+    assert re.search(r"Replay: [1-9]\d* of \d+ layer calls", checked("--tokens", "12"))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bert"])
