@@ -52,9 +52,9 @@ def replaying(model):
 
 def generated(model, count=10, batch=2, **options):
     """Each step's logits, and then the tokens."""
-    settings = {"input_ids": tokens(model.device, batch), "do_sample": False, "pad_token_id": 0, **options}
     lengths = {"min_new_tokens": count, "max_new_tokens": count}
-    result = model.generate(**lengths, **settings, output_logits=True, return_dict_in_generate=True)
+    settings = {**lengths, "input_ids": tokens(model.device, batch), "do_sample": False, "pad_token_id": 0, **options}
+    result = model.generate(**settings, output_logits=True, return_dict_in_generate=True)
     return (*result.logits, result.sequences)
 
 

@@ -40,6 +40,8 @@ ROTARY_LEFT_ALONE = {"deepseek_v2", "llama4_text"}  # they multiply complex numb
 if transformers.__version__.startswith("4."):
     ROTARY_LEFT_ALONE |= {"modernbert", "phimoe"}  # one rotates outside `forward`, the other looks up its positions
 NOT_REPLAYED = {"mpt", "openai-gpt"}  # they generate without a cache, so no shape comes twice
+if transformers.__version__.startswith("4."):
+    NOT_REPLAYED |= {"albert", "gemma3n_text"}  # there the layers' own code does what a script cannot
 
 
 @pytest.fixture

@@ -72,8 +72,8 @@ def test_assisted_decoding(device):
     stock, patched = twins(device=device)
     stock_draft, patched_draft = twins(device=device, num_hidden_layers=1)
     with replaying(patched_draft):
-        actual = generated(patched, 12, 1, assistant_model=patched_draft)
-    assert_same(actual, generated(stock, 12, 1, assistant_model=stock_draft))
+        actual = generated(patched, 12, 1, assistant_model=patched_draft, min_new_tokens=None)
+    assert_same(actual, generated(stock, 12, 1, assistant_model=stock_draft, min_new_tokens=None))
 
 
 def test_a_padded_batch(device):
