@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from hypothesis import HealthCheck, settings
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 transformers.logging.set_verbosity_error()
 settings.register_profile(
@@ -49,3 +50,11 @@ def seeded():
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+    torch.use_deterministic_algorithms(False)

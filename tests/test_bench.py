@@ -61,6 +61,6 @@ def test_the_largest_batch_is_found_from_any_guess(limit, guess):
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_training_case_has_stocks_loss_and_a_lower_peak(lora, monkeypatch, no_grad):
     pytest.importorskip("peft")
-    monkeypatch.setattr(training, "random_model", lambda *_: small_model("llama", hidden_size=32, vocab_size=20000))
+    monkeypatch.setattr(training, "new_model", lambda *_: small_model("llama", hidden_size=32, vocab_size=20000))
     entries = training._training_case("", (1, 128), torch.device("cpu"), lora)
     assert entries["ours"]["identical"] and entries["ours"]["peak_bytes"] < entries["stock"]["peak_bytes"]

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 import transformers
 from support import all_calls, assert_same, randomise_norms, tokens, with_patched_copy
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, Trainer, TrainingArguments
@@ -41,13 +40,7 @@ MODELS = {
 }
 GPU_VOCABULARIES = {"gpt2": 50257, "bert": 30522}  # the kernel needs wide rows
 
-
-@pytest.fixture(autouse=True)
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    with sdpa_kernel(SDPBackend.MATH):
-        yield
-    torch.use_deterministic_algorithms(False)
+pytestmark = pytest.mark.usefixtures("deterministic")
 
 
 def language_model(model_type="llama", dtype=torch.bfloat16, device="cpu", vocabulary=None, task=None):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import inspect
 import itertools
 import random
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from torch import Tensor
 from .. import patch_model, report
 from . import peers
 from .architectures import random_tokens
-from .models import generate, new_model, shared_model
+from .models import generate, new_model, shared_model, static_decoding
 from .operations import Cases
 from .timing import OURS, STOCK, Case, Entries, Work, measure_from_cold, wall_clock
 
@@ -45,22 +44,7 @@ def _decode(model: Any, inputs: dict[str, Any], call: int) -> Any:
     return generate(model, inputs, NEW_TOKENS).logits
 
 
-def _compiled_decoding(stock: Any, inputs: dict[str, Any]) -> Work:
-    """Transformers compiles each step by itself, with CUDA graphs, once it is given a static cache."""
-    from transformers import StaticCache
-
-    torch.compiler.reset()
-    model, cache = peers.sharing_weights(stock), StaticCache(stock.config, max_cache_len=PROMPT + NEW_TOKENS)
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-    def decode(call: int) -> Any:
-        cache.reset()
-        return generate(model, inputs, NEW_TOKENS, **{keyword: cache}).logits
-
-    return decode
-
-
-def _measured(work: dict[str, Work], ours: Any, calls: int = 1, rounds: int = 7) -> Entries:
+def _measured(work: dict[str, Work], ours: Any, rounds: int, calls: int = 1) -> Entries:
     entries = measure_from_cold(Case(work, wall_clock(calls, warm_ups=int(calls > 1)), rounds))
     entries[OURS]["held_bytes"] = report(ours).to_dict()["replay"]["held_bytes"]
     return entries
@@ -70,7 +54,8 @@ def _decoding(load: Callable[[], Any], batch: int, device: torch.device, compile
     models, inputs = _contenders(load()), _prompt(batch, device)
     work: dict[str, Work] = {key: partial(_decode, model, inputs) for key, model in models.items()}
     if compiles:
-        work[peers.COMPILED] = _compiled_decoding(models[STOCK], inputs)
+        torch.compiler.reset()
+        work[peers.COMPILED] = static_decoding(models[STOCK], inputs, NEW_TOKENS, PROMPT + NEW_TOKENS)
     # With cuDNN's attention, stock does not repeat its own bits on a padded batch.
     uses_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(uses_cudnn and batch == 1)

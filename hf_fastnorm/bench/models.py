@@ -39,6 +39,20 @@ def generate(model: Any, inputs: dict[str, Any], new_tokens: int = NEW_TOKENS, *
     )
 
 
+def static_decoding(model: Any, inputs: dict[str, Any], new_tokens: int, cache_length: int, **options: Any) -> Work:
+    """On a copy of the model. Given a static cache, Transformers compiles each step by itself, with CUDA graphs."""
+    from transformers import StaticCache
+
+    model, cache = peers.sharing_weights(model), StaticCache(model.config, max_cache_len=cache_length)
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+    def decode(call: int) -> Any:
+        cache.reset()
+        return generate(model, inputs, new_tokens, **options, **{keyword: cache}).logits
+
+    return decode
+
+
 def _prompt(device: torch.device) -> dict[str, Any]:
     tokens = random_tokens(1, 8, device)
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "pad_token_id": 0}
@@ -86,7 +100,7 @@ def model_cases(device: torch.device) -> Cases:
 
 def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
     """Here stock and ours are both under plain Inductor, and "the pass" is stock under our back end."""
-    from transformers import CompileConfig, StaticCache
+    from transformers import CompileConfig
 
     torch.compiler.reset()
     stock, tokens = shared_model(name, device), random_tokens(*_sizes(device)[1], device)
@@ -97,20 +111,9 @@ def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
     }
 
     def decoding(model: Any, backend: str) -> Any:
-        model, cache, inputs = (
-            peers.sharing_weights(model),
-            StaticCache(stock.config, max_cache_len=128),
-            _prompt(device),
-        )
         config = CompileConfig(backend=backend, fullgraph=True)
         config._compile_all_devices = True
-        keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-        def decode(call: int) -> Any:
-            cache.reset()
-            return generate(model, inputs, 96, compile_config=config, **{keyword: cache}).logits
-
-        return decode
+        return static_decoding(model, _prompt(device), 96, 128, compile_config=config)
 
     def prefilling(model: Any, backend: str) -> Any:
         return partial(_prefill, tokens, torch.compile(model, backend=backend, fullgraph=True))

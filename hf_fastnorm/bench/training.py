@@ -16,7 +16,8 @@ from torch import Tensor
 
 from .. import patch_model
 from . import peers
-from .architectures import random_model, random_tokens
+from .architectures import random_tokens
+from .models import new_model
 from .operations import Cases
 from .timing import OURS, STOCK, Case, measure, wall_clock
 
@@ -64,7 +65,7 @@ def _contenders(stock: Any, device: torch.device, compiles: bool) -> dict[str, C
 
 def _training_case(name: str, shape: tuple[int, int], device: torch.device, lora: bool = False) -> Entries:
     on_gpu = device.type == "cuda"
-    stock = random_model(name, device, torch.bfloat16 if on_gpu else torch.float32)  # most CPUs emulate bfloat16
+    stock = new_model(name, device)
     stock = (_with_lora_and_checkpoints(stock) if lora else stock).train()
     learning = [each for each in stock.parameters() if each.requires_grad]
     optimiser = torch.optim.AdamW(learning, lr=0.0, fused=True)  # every contender meets the same weights

@@ -12,13 +12,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from ..runtime.watching.calls import HOOKS
 from .hub import _GLOBAL_HOOKS
 from .syntax.find import ACTIVATION_NAME
 
 # Any norm's code must name one of these somewhere. Only the trace says whether it is one.
 STATISTIC_NAME = re.compile("norm|rms|mean|sqrt|var|std", re.IGNORECASE)
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_compiled_call_impl")
+_HOOKS = (*HOOKS, "_compiled_call_impl")
 
 
 def objection_to(module: nn.Module) -> str | None:
