@@ -19,12 +19,10 @@ from . import peers
 from .architectures import random_tokens
 from .models import new_model
 from .operations import Cases
-from .timing import OURS, STOCK, Case, measure, wall_clock
+from .timing import OURS, STOCK, Case, Entries, measure_from_cold, wall_clock
 
 LORA_RANK = 16
 OUT_OF_MEMORY = re.compile("out of memory|alloc", re.IGNORECASE)  # cuBLAS and cuDNN have errors of their own for it
-
-Entries = dict[str, dict[str, Any]]
 
 
 class Contender(NamedTuple):
@@ -74,7 +72,7 @@ def _training_case(name: str, shape: tuple[int, int], device: torch.device, lora
     }
     tokens = random_tokens(*shape, device)
     work = {key: partial(step, tokens) for key, step in steps.items()}
-    entries = measure(
+    entries = measure_from_cold(
         Case(dict(work), wall_clock(warm_ups=0 if lora else 1), 9 if on_gpu else 5, measures_memory=on_gpu)
     )
 
