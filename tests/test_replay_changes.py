@@ -142,6 +142,58 @@ def test_lora_adapters(device):
         race.change(lambda model, name=name: getattr(model.base_model, name)())
 
 
+class Int8Weight(torch.Tensor):
+    """Quantised as torchao's and quanto's weights are: the layer stays an `nn.Linear`."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is not F.linear:
+            return super().__torch_function__(function, types, args, kwargs)
+        x, weight, bias = args
+        return F.linear(x, weight.as_subclass(torch.Tensor).to(x.dtype), bias) * weight.scale
+
+
+def quantise_a_weight(model):
+    projection = last(model).mlp.up_proj
+    scale = projection.weight.abs().max().item() / 127
+    weight = (projection.weight / scale).round().to(torch.int8).as_subclass(Int8Weight)
+    del projection.weight
+    projection.weight, weight.scale = weight, scale
+
+
+def test_a_quantised_weight_is_a_gap(device):
+    race = Race(*twins(device=device))
+    race.change(quantise_a_weight)
+    assert "Linear" in gaps(race.models[1])
+    race.change(lambda model: setattr(last(model).mlp.up_proj.weight, "scale", 0.01))
+    assert_all_layers_replay(race)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_an_mlp_of_quantised_modules_is_a_gap():
+    race = Race(*twins())
+    race.change(lambda model: torch.ao.quantization.quantize_dynamic(last(model).mlp, inplace=True))
+    assert "LlamaMLP" in gaps(race.models[1])
+    assert_all_layers_replay(race)
+
+
+@pytest.mark.parametrize("part", ["mlp.up_proj", "mlp", "post_attention_layernorm", ""])
+def test_offloaded_parts_of_a_layer(part, device):
+    accelerate, race = pytest.importorskip("accelerate"), Race(*twins(device=device))
+    race.change(lambda model: accelerate.cpu_offload(last(model).get_submodule(part), torch.device(device)))
+    assert all(each.is_meta for each in last(race.models[1]).get_submodule(part).parameters())
+    if part:
+        assert_all_layers_replay(race)
+    race.change(accelerate.hooks.remove_hook_from_submodules)
+    assert_all_layers_replay(race)
+
+
+def assert_all_layers_replay(race):
+    before = replayed_calls(race.models[1])
+    race.step()
+    assert replayed_calls(race.models[1]) - before == len(race.models[1].model.layers), report(race.models[1])
+
+
 @pytest.mark.parametrize("place", ["", "self_attn", "self_attn.k_proj", "post_attention_layernorm", "mlp.act_fn", None])
 def test_hooks_fire_as_in_stock(place, device):
     race, seen = Race(*twins(device=device)), []
