@@ -12,7 +12,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from . import hub
-from .patch import STATE, Patch, belongs_to, has_patched_forward, patch_of
+from .patch import STATE, Patch, belongs_to, has_patched_forward, is_own_forward, patch_of
 
 # Plain attributes, which copies and pickles carry along.
 SKIPPED = "_fastnorm_skipped"  # why a norm was left alone
@@ -53,20 +53,12 @@ def has_foreign_forward(module: nn.Module) -> bool:
     """Whether someone other than accelerate or `kernels` has put a `forward` on the instance."""
     state = vars(module)
     forward = state.get(_forward_name(state))
-    return not (_runs_own_code(module, forward) or hub.is_hub_kernel(module, forward))
+    return not (is_own_forward(module, forward) or hub.is_hub_kernel(module, forward))
 
 
 def _forward_name(state: dict[str, Any]) -> str:
     """The attribute that holds the module's code. An accelerate hook takes `forward`, and calls `_old_forward`."""
     return "_old_forward" if "_hf_hook" in state and isinstance(state.get("forward"), partial) else "forward"
-
-
-def _runs_own_code(module: nn.Module, forward: Any) -> bool:
-    if type(forward) is not MethodType:
-        return forward is None
-    if type(forward.__self__) is Patch:
-        return forward.__self__.module() is module
-    return forward.__self__ is module and forward.__func__ is type(module).forward
 
 
 def _claim_forward(module: nn.Module, patch: Patch) -> None:
@@ -77,7 +69,7 @@ def _claim_forward(module: nn.Module, patch: Patch) -> None:
     forward = state.get(name)
     if belongs_to(patch, forward):
         return
-    if _runs_own_code(module, forward):
+    if is_own_forward(module, forward):
         patch.displaced = {"forward": forward} if getattr(forward, "__self__", None) is module else {}
     elif KEEPS_HUB_KERNEL not in state and hub.is_hub_kernel(module, forward):
         patch.displaced = {"forward": forward}

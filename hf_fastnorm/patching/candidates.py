@@ -12,14 +12,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..runtime.watching.calls import HOOKS
-from .hub import _GLOBAL_HOOKS
+from ..hooks import has_hooks
 from .syntax.find import ACTIVATION_NAME
 
 # Any norm's code must name one of these somewhere. Only the trace says whether it is one.
 STATISTIC_NAME = re.compile("norm|rms|mean|sqrt|var|std", re.IGNORECASE)
-
-_HOOKS = (*HOOKS, "_compiled_call_impl")
 
 
 def objection_to(module: nn.Module) -> str | None:
@@ -44,6 +41,10 @@ def objection_to(module: nn.Module) -> str | None:
     return None
 
 
+def is_whole_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "save_pretrained")
+
+
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     held = {**module._parameters, **module._buffers, **vars(module)}
     return {name: value for name, value in held.items() if isinstance(value, Tensor)}
@@ -57,8 +58,7 @@ def home_of(function: Any) -> str:
 
 def runs_only_torchs_code(module: nn.Module) -> bool:
     """Whether calling it runs a `forward` of torch's and nothing else."""
-    has_hooks = any(getattr(module, name) for name in _HOOKS) or any(_GLOBAL_HOOKS)
-    return not has_hooks and home_of(module.forward).startswith("torch.nn.")
+    return not (has_hooks(module) or module._compiled_call_impl) and home_of(module.forward).startswith("torch.nn.")
 
 
 def input_parameters(forward: Callable[..., Any]) -> list[bool]:

@@ -16,7 +16,7 @@ from ..replay.stack import Stack
 from ..runtime.planner import Options
 from . import hub
 from .attach import has_foreign_forward
-from .candidates import objection_to, own_tensors
+from .candidates import is_whole_model, objection_to, own_tensors
 from .forwards import sites_of
 from .layers import beside_layers, numbering, repeated_layers
 from .patch import Role, Settings
@@ -57,7 +57,7 @@ def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) 
     for module in model.modules():
         if module not in chosen and not _is_torchs_leaf(module):
             # Libraries unwrap and inspect the `forward` of a whole model, so only its loss is worth touching that.
-            is_whole = hasattr(type(module), "save_pretrained")
+            is_whole = is_whole_model(module)
             targets = Targets() if is_whole else _targets(module, wishes, norms, activations)
             if "loss" in wishes.kinds and (not is_whole or _predicts_tokens(module)):
                 targets = targets._replace(losses=_losses(module))

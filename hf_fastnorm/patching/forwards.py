@@ -11,8 +11,8 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 
 from ..runtime.shortcut import take_shortcut
 from .bypass import note_bypass
-from .layers import new_replayer
 from .patch import WHOLE_FORWARD, Patch, Role, Settings, patch_of
+from .replay_host import new_replayer
 from .sites import RotarySite, add_norm, sites_for
 from .syntax.find import Targets
 from .syntax.rewrite import Rewritten

@@ -11,17 +11,11 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
+
+from ..hooks import GLOBAL_HOOKS
 
 REPOSITORY = "_kernel_repo"  # where `kernels` notes the origin of a module's kernel
 FUNCTIONS = "_kernel_funcs"  # by name, a module's own holders for the kernels of the functions that it calls
-
-_GLOBAL_HOOKS = (
-    torch_module._global_forward_hooks,
-    torch_module._global_forward_pre_hooks,
-    torch_module._global_backward_hooks,
-    torch_module._global_backward_pre_hooks,
-)
 
 
 def can_get_hub_kernel(module: nn.Module) -> bool:
@@ -61,7 +55,7 @@ def own_code(function: Any) -> tuple[Any, str | None]:
         if "forward" in state or state.get("_compiled_call_impl"):
             return cell.cell_contents, "the function runs a Hub kernel"
         has_hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
-        if has_hooks or state["_backward_pre_hooks"] or any(_GLOBAL_HOOKS):
+        if has_hooks or state["_backward_pre_hooks"] or any(GLOBAL_HOOKS):
             return cell.cell_contents, "the function has hooks"
     return cell.cell_contents, None
 

@@ -1,26 +1,13 @@
-"""Finds a model's repeated layers, and tells replay what the patches inside them mean."""
+"""Finds the modules that are worth replaying: a model's repeated layers, and the small parts beside them."""
 
 from __future__ import annotations
 
-import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from functools import partial
-from typing import Any
 
 from torch import nn
 
-from ..replay.counting import Counters
-from ..replay.interception import ForwardOf, has_hooks, own_forward
-from ..replay.replayer import Host, Replayer
-from ..replay.stack import Stack
-from ..replay.watcher import LayerWatcher
-from ..runtime.guard import Check
-from ..runtime.watching import calls
-from ..runtime.watching.recorder import Source
-from ..runtime.watching.standins import StandIn, role_of
-from .patch import Role, has_patched_forward, patch_of
-from .sites import LiftedSite, RotarySite, add_norm, sum_and_norm
+from .candidates import is_whole_model
 
 
 def repeated_layers(model: nn.Module) -> Iterator[list[nn.Module]]:
@@ -36,7 +23,7 @@ def repeated_layers(model: nn.Module) -> Iterator[list[nn.Module]]:
 
 def beside_layers(model: nn.Module, layers: Collection[nn.Module]) -> Iterator[nn.Module]:
     """The other parts of a model's body, such as what makes its rotary tables. Its heads have large results."""
-    bodies = [each for each in model.modules() if _is_model(each) and not any(map(_holds_model, each.children()))]
+    bodies = [each for each in model.modules() if is_whole_model(each) and not any(map(_holds_model, each.children()))]
     for part in (child for body in bodies for child in body.children()):
         is_own_code = not type(part).__module__.startswith("torch.") and type(part).forward is not nn.Module.forward
         is_small = bool(part._modules or part._buffers) and not isinstance(part, nn.Embedding | nn.Linear)
@@ -44,12 +31,8 @@ def beside_layers(model: nn.Module, layers: Collection[nn.Module]) -> Iterator[n
             yield part
 
 
-def _is_model(module: nn.Module) -> bool:
-    return hasattr(type(module), "save_pretrained")
-
-
 def _holds_model(module: nn.Module) -> bool:
-    return any(map(_is_model, module.modules()))
+    return any(map(is_whole_model, module.modules()))
 
 
 def _could_be_layer(module: nn.Module) -> bool:
@@ -66,78 +49,3 @@ def numbering(layers: list[nn.Module]) -> set[str]:
                 if type(value) is int:
                     values[path, name].append(value)
     return {name for (_, name), found in values.items() if 1 < len(set(found)) == len(found)}
-
-
-def new_replayer(stack: Stack) -> Replayer:
-    return Replayer(stack, Host(_PatchedLayerWatcher, _counters, _observed_code))
-
-
-def _observed_code(layer: nn.Module) -> ForwardOf:
-    """A site hides the calls that it makes. So where one of those is likely to be a gap, the sites stand aside."""
-    inner = [each for each in layer.modules() if each is not layer and not each._modules]  # what sites call
-    is_wrapped = any("forward" in vars(each) and not has_patched_forward(each) and not _is_own(each) for each in inner)
-    return own_forward if is_wrapped or any(map(has_hooks, inner)) else _rewritten_forward
-
-
-def _is_own(module: nn.Module) -> bool:
-    return getattr(vars(module)["forward"], "__func__", None) is type(module).forward
-
-
-def _rewritten_forward(module: nn.Module) -> Any:
-    patch, forward = patch_of(module), own_forward(module)
-    is_rewritten = patch is not None and patch.active and patch.role is Role.BLOCK
-    return (patch and is_rewritten and patch.rewritten.guard_and_copy(forward)[1]) or forward
-
-
-def _counters(layer: nn.Module) -> Counters:
-    return partial(_counters_in, weakref.ref(layer))
-
-
-def _counters_in(reference: weakref.ref[nn.Module]) -> list[Counter[str]]:
-    patches = filter(None, map(patch_of, layer.modules() if (layer := reference()) is not None else ()))
-    return [region.calls for patch in patches for region in list(patch.regions.values())]
-
-
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module.forward(*args, **kwargs)
-
-
-class _PatchedLayerWatcher(LayerWatcher):
-    """A region's code is watched like any other, but the script calls its site instead, which runs the kernel."""
-
-    def call_patched(self, module: StandIn, patch: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recorder, own_code = self.recorder, partial(super().call_patched, module, patch, args, kwargs)
-        recorder.pin(recorder.attribute(patch, "active"))
-        recorder.require(Check.SAME, options := recorder.attribute(patch, "options"), options.value)
-        if not patch.value.active or patch.value.role is Role.OWN_CODE:
-            return own_code()
-        if patch.value.role is not Role.BLOCK:
-            return self.writer.as_one_step(_forward, (module, *args), kwargs, own_code)
-
-        forward = role_of(calls.type_of(self, module).forward).source
-        guard, rewritten = patch.value.rewritten.guard_and_copy(forward.value)
-        if rewritten is None:
-            return own_code()
-        recorder.include(guard, forward)
-        return self.follow_as_forward(self.stand_in(recorder.constant(rewritten, "forward")), (module, *args), kwargs)
-
-    def call(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        source = role_of(callee).source
-        site = source.value
-        if site is LiftedSite.may_wait:
-            site, *others = (role_of(each).source.value if type(each) is StandIn else each for each in args)
-            return site.may_wait(*others)
-        if site is LiftedSite.project:  # without gradients it only calls the projection
-            return args[2](args[3])
-        if site is add_norm:
-            code = partial(self._follow, sum_and_norm, *args)
-        elif type(site) is RotarySite:
-            code = partial(args[1], *args[2:], **kwargs)
-        elif type(site) is LiftedSite:
-            code = partial(self._follow, site.function, *args)
-        else:
-            return super().call(callee, args, kwargs)
-        return self.writer.as_one_step(self.recorder.pin(source), args, kwargs, code)
-
-    def _follow(self, function: Any, *args: Any) -> Any:
-        return self.follow_as_forward(self.stand_in(self.recorder.constant(function, "forward")), args, {})

@@ -110,6 +110,15 @@ def has_patched_forward(module: nn.Module) -> bool:
     return belongs_to(patch_of(module), vars(module).get("forward"))
 
 
+def is_own_forward(module: nn.Module, forward: Any) -> bool:
+    """Whether this `forward` from the instance, None if it has none, does what its class's does."""
+    if type(forward) is not MethodType:
+        return forward is None
+    if type(forward.__self__) is Patch:
+        return forward.__self__.module() is module
+    return forward.__self__ is module and forward.__func__ is type(module).forward
+
+
 def _outlive(patch_reference: weakref.ref[Patch], cls: type[nn.Module], state: dict[str, Any], _: Any) -> None:
     """Runs when a patched module is freed. If someone has kept its `forward`, an heir takes on its attributes."""
     for name in [name for name, value in state.items() if belongs_to(patch_reference(), value)]:

@@ -15,10 +15,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from ..recompiling import ast_lock, clone, definition_of, recompiled
-from ..runtime.watching.calls import CALL_IMPL, HOOKS, PATCH
+from ..runtime.watching.calls import CALL_IMPL, PATCH
 
 _INTERCEPT = "_fastnorm_intercept"
 _copies: WeakKeyDictionary[CodeType, CodeType | None] = WeakKeyDictionary()
@@ -70,12 +69,6 @@ def is_method_of_module(function: Any, owner: Any) -> bool:
 def is_builtin(callee: Any) -> bool:
     """These are never gaps. Some, such as `super`, look at their caller's frame, so they must be called directly."""
     return type(callee) is BuiltinFunctionType or (type(callee) is type and callee.__module__ == "builtins")
-
-
-def has_hooks(value: Any) -> bool:
-    return isinstance(value, nn.Module) and any(
-        vars(value).get(name) or getattr(torch_module, f"_global{name}") for name in HOOKS
-    )
 
 
 def identity_of(callee: Any) -> int:

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .interception import ForwardOf, entered, has_hooks, intercepted, is_builtin, is_method_of_module, own_forward
+from ..hooks import has_hooks
+from .interception import ForwardOf, entered, intercepted, is_builtin, is_method_of_module, own_forward
 
 MOST_DEPTH = 6
 

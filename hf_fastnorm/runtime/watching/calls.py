@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
+from ...hooks import GLOBAL_HOOKS, HOOKS
 from ..guard import MISSING, Check, Read
 from . import attributes, functions, tensors
 from .recorder import Source
@@ -51,7 +51,6 @@ _OTHER_QUESTIONS = (
 )
 # From the first `torch.compile` on, this is `nn.Module.__init__`. It only adds the module to a weak table.
 _DYNAMOS_INIT = ("torch._dynamo.mutation_guard", "patched_init")
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def call(watcher: Watcher, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -123,8 +122,8 @@ def _call_module(watcher: Watcher, module: Any, /, *args: Any, **kwargs: Any) ->
 
 def has_hooks(watcher: Watcher, module: Source) -> bool:
     recorder = watcher.recorder
-    for name in HOOKS:
-        everyones = recorder.constant(getattr(torch_module, f"_global{name}"))
+    for name, global_hooks in zip(HOOKS, GLOBAL_HOOKS, strict=True):
+        everyones = recorder.constant(global_hooks)
         own = attributes.find_in_instance(watcher, module, name)  # None in a module that the code has just made
         if any(recorder.pin(recorder.read(Read.LENGTH, each, None)) for each in (own, everyones) if each):
             return True
