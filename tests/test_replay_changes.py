@@ -266,7 +266,7 @@ def test_an_error_in_a_gap_comes_through_the_layers_own_code(device):
             decoder.step()
     with pytest.raises(KeyError, match="from the hook") as caught:
         decoder.step()
-    assert [each.path.name for each in caught.traceback].count("modeling_llama.py") == 4 and len(calls) == 10
+    assert sum("modeling_llama.py" in str(each.path) for each in caught.traceback) == 4 and len(calls) == 10
     assert [layer.keys.shape[2] for layer in decoder.cache.layers] == [18, 18]
 
 

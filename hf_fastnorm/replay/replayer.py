@@ -16,9 +16,11 @@ from .counting import Counters, uncounted
 from .cuda.segments import GraphedSegment, graphed
 from .interception import ForwardOf
 from .observation import Observation, Outline
-from .player import Part, Player, Unfinished, kind_of
+from .player import Player, kind_of
+from .printing import Play
 from .recording import record
-from .resuming import resume
+from .resuming import Unfinished, resume
+from .script import Segment
 from .stack import (
     ALLOWANCE,
     EARNED_BY_REPLAY,
@@ -61,7 +63,8 @@ class Host(NamedTuple):
 
 class _Tape(NamedTuple):
     player: Player
-    parts: Sequence[Part]
+    segments: Sequence[Segment]
+    play: Play
     modes: tuple[int, ...]
 
 
@@ -91,7 +94,7 @@ class Replayer:
         size, now = hidden.shape, modes()
         for tape in self._tapes.get(size, ()):
             if tape.modes == now:
-                result = tape.player.play(tape.parts, args, kwargs)
+                result = tape.play(args, kwargs)
                 if type(result) is not Unfinished:
                     self.calls[REPLAYED] += 1
                     self.stack.credit += EARNED_BY_REPLAY
@@ -105,7 +108,7 @@ class Replayer:
         return list({each.gap.name: None for player in players for each in player.script.stretches if each.gap})
 
     def graphed_segments(self) -> list[GraphedSegment]:
-        segments = (each for tapes in list(self._tapes.values()) for tape in tapes for _, _, each in tape.parts)
+        segments = (each for tapes in list(self._tapes.values()) for tape in tapes for each in tape.segments)
         return [each for each in segments if type(each) is GraphedSegment]
 
     def settle(self) -> None:
@@ -194,7 +197,7 @@ class Replayer:
             for key, tapes in self._tapes.items()
             if key in self.stack.shapes
         }
-        self._tapes = kept | {size: [_Tape(player, player.parts(segments), modes()), *kept.get(size, ())]}
+        self._tapes = kept | {size: [_Tape(player, segments, player.bind(segments), modes()), *kept.get(size, ())]}
 
     def _observe(self, shape: Shape, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Two calls are observed, to tell which tensors change their shape. The second is recorded."""

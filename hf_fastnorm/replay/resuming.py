@@ -29,6 +29,13 @@ class Done(NamedTuple):
     errors: list[BaseException] | None = None  # emptied on raising, or the traceback's frames would hold it in a cycle
 
 
+class Unfinished(NamedTuple):
+    """What playing gives if the script does not cover the call."""
+
+    done: list[tuple[Any, ...]]  # as `Done`: the gaps that have run
+    is_outdated: bool = True  # and not merely cut short by an error
+
+
 def resume(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], done: Sequence[Any]) -> Any:
     return intercepted(type(module).forward, partial(_intercept, deque(Done(*each) for each in done)))(
         module, *args, **kwargs
