@@ -5,6 +5,7 @@ import gc
 import pickle
 import threading
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from replaying import (
     generated,
     graphs,
     layer_calls,
+    repeated,
     replayed_calls,
     replaying,
     twins,
@@ -24,6 +26,7 @@ from replaying import (
 from support import SMOLLM, all_calls, assert_same, tokens
 
 from hf_fastnorm import compare, patch_model, report, unpatch_model
+from hf_fastnorm.patching import site_steps
 from hf_fastnorm.patching.patch import patch_of
 from hf_fastnorm.replay import stack
 
@@ -137,6 +140,39 @@ def test_like_layers_share_one_script(device):
     generated(patched)
     tapes = (patch_of(layer).replayer._tapes.values() for layer in patched.model.layers)
     assert len({tape.player for each in tapes for for_one_shape in each for tape in for_one_shape}) == 1
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text"])
+def test_a_replayed_region_goes_straight_to_its_kernel(model_type, monkeypatch):
+    race = Race(*twins(model_type, dtype=torch.bfloat16))
+    before, sites = report(race.models[1]).to_dict()["kernel_calls"], []
+    call_site = site_steps._within
+    monkeypatch.setattr(site_steps, "_within", lambda *args, **kw: sites.append(args[1]) or call_site(*args, **kw))
+    race.step()
+    assert report(race.models[1]).to_dict()["kernel_calls"] >= before + 9
+    # On a CPU a gated GELU is left to torch.
+    assert [site.kind for site in sites] == ["activation"] * 2 * (model_type == "gemma3_text")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text", "gpt2", "bert"])
+def test_segments_are_handed_every_weight(model_type):
+    """A site would find its weights through its module, but a CUDA graph checks only the addresses of its inputs."""
+    _, patched = twins(model_type)
+    layer = patched.get_submodule(repeated(patched)[0]["name"])
+    for _ in range(4):
+        patched(tokens(), use_cache=False)
+    replayer, handed = patch_of(layer).replayer, set()
+    ((tape,),) = (tapes := replayer._tapes).values()
+    weights = tape.player.script.weights
+
+    def noting(stretch, segment, *inputs):
+        handed.update(id(each) for name, each in zip(stretch.inputs, inputs, strict=True) if name in weights)
+        return segment(*inputs)
+
+    segments = [partial(noting, *pair) for pair in zip(tape.player.script.stretches, tape.segments, strict=True)]
+    tapes[next(iter(tapes))] = [tape._replace(play=tape.player.bind(segments))]
+    patched(tokens(), use_cache=False)
+    assert handed >= {*map(id, layer.parameters())}
 
 
 def test_calls_with_gradients_and_rare_shapes_are_not_replayed(device):

@@ -20,6 +20,7 @@ from ..runtime.watching import calls
 from ..runtime.watching.recorder import Source
 from ..runtime.watching.standins import StandIn, role_of
 from .patch import Role, is_own_forward, patch_of
+from .site_steps import SiteStep, call_forward
 from .sites import LiftedSite, RotarySite, add_norm, sum_and_norm
 
 
@@ -49,10 +50,6 @@ def _counters_in(reference: weakref.ref[nn.Module]) -> list[Counter[str]]:
     return [region.calls for patch in patches for region in list(patch.regions.values())]
 
 
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module.forward(*args, **kwargs)
-
-
 class _PatchedLayerWatcher(LayerWatcher):
     """A region's code is watched like any other, but the script calls its site instead, which runs the kernel."""
 
@@ -63,7 +60,7 @@ class _PatchedLayerWatcher(LayerWatcher):
         if not patch.value.active or patch.value.role is Role.OWN_CODE:
             return own_code()
         if patch.value.role is not Role.BLOCK:
-            return self.writer.as_one_step(_forward, (module, *args), kwargs, own_code)
+            return self.writer.as_one_step(SiteStep(call_forward), (module, *args), kwargs, own_code)
 
         forward = role_of(calls.type_of(self, module).forward).source
         guard, rewritten = patch.value.rewritten.guard_and_copy(forward.value)
@@ -88,7 +85,7 @@ class _PatchedLayerWatcher(LayerWatcher):
             code = partial(self._follow, site.function, *args)
         else:
             return super().call(callee, args, kwargs)
-        return self.writer.as_one_step(self.recorder.pin(source), args, kwargs, code)
+        return self.writer.as_one_step(SiteStep(self.recorder.pin(source)), args, kwargs, code)
 
     def _follow(self, function: Any, *args: Any) -> Any:
         return self.follow_as_forward(self.stand_in(self.recorder.constant(function, "forward")), args, {})

@@ -74,6 +74,10 @@ def add_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
     return sum_and_norm(a, b, norm, keeps_sum)
 
 
+# As `Region.call` takes them: the function, its arguments, its keyword arguments, and why no kernel may serve it.
+RegionCall = tuple[Any, tuple[Any, ...], dict[str, Any], str | None]
+
+
 class Site:
     kind: str  # as in `fuse=`
     wording = Wording()
@@ -93,11 +97,15 @@ class RotarySite(Site):
         self.function_name = function_name
 
     def __call__(self, module: nn.Module, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (region := self.region(module)) is not None:
-            own, objection = hub.own_code(function)
-            if (results := region.call(own, args, kwargs, objection)) is not None:
-                return results
-        return function(*args, **kwargs)
+        region = self.region(module)
+        results = region and region.call(*self.region_call(module, function, args, kwargs))
+        return function(*args, **kwargs) if results is None else results
+
+    def region_call(
+        self, module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> RegionCall:
+        own, objection = hub.own_code(function)
+        return own, args, kwargs, objection
 
 
 class LossSite(Site):
@@ -122,16 +130,21 @@ class LiftedSite(Site):
         self.kind = lifted.kind
         self.calls = lifted.calls  # the module's attributes whose work it takes over
         self.wording, self.function, self._inner = _WORDINGS[lifted.kind], function, inner
+        self._rotates = isinstance(inner, RotarySite)
         self._quiet: dict[int, Any] = {}  # for each callee, the guard under which it was last seen to have no effects
 
     def __call__(self, module: nn.Module, called: Any, *leaves: Any) -> Any:
         """`called` is the function that the code ends by calling, if it does."""
-        is_rotary = isinstance(self._inner, RotarySite)
-        if (region := self.region(module)) is not None:
-            own, objection = hub.own_code(called) if is_rotary else (self._inner and sum_and_norm, None)
-            if (results := region.call(self.function, (module, own, *leaves), _NO_KEYWORDS, objection)) is not None:
-                return results
-        return self.function(module, partial(self._inner, module, called) if is_rotary else called, *leaves)
+        region = self.region(module)
+        if region and (results := region.call(*self.region_call(module, called, leaves, _NO_KEYWORDS))) is not None:
+            return results
+        return self.function(module, partial(self._inner, module, called) if self._rotates else called, *leaves)
+
+    def region_call(
+        self, module: nn.Module, called: Any, leaves: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> RegionCall:
+        own, objection = hub.own_code(called) if self._rotates else (self._inner and sum_and_norm, None)
+        return self.function, (module, own, *leaves), kwargs, objection
 
     def project(self, module: nn.Module, projection: Any, result: Any) -> Any:
         """For code that hands the region's result straight to a child, so that nothing else can have changed it."""

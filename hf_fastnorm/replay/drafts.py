@@ -33,9 +33,6 @@ def completed(drafts: list[Draft], result: Any, recorder: StretchRecorder) -> Sc
         # What a step's code made on its way is gone, if `as_one_step` has replaced that code.
         earlier = {each for other in drafts if other is not draft for each in _results(other)}
         checked = tuple(each for each in draft.checked if each.slot is not None or each in earlier)
-        # A site finds its weights through its module, but a CUDA graph must know of them.
-        held = (each for each in checked if each.slot is not None and each.slot not in recorder.from_outside)
-        inputs = tuple(dict.fromkeys((*inputs, *held))) if draft.steps else ()
         parts.append((checked, tuple(draft.steps), inputs, tuple(each for each in made if each in needed), draft.gap))
         needed.update(inputs, checked)
 

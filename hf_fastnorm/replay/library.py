@@ -18,16 +18,6 @@ if TYPE_CHECKING:
     from .watcher import LayerWatcher
 
 
-def within(context: dict[ContextVar[Any], Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls the function with these context variables set, as the code around it would have them."""
-    tokens = [variable.set(value) for variable, value in context.items()]
-    try:
-        return function(*args, **kwargs)
-    finally:
-        for token in tokens:
-            token.var.reset(token)
-
-
 def _pinned(watcher: LayerWatcher, value: Any) -> Any:
     """The guard keeps what it pins alive, so that must hold no weights."""
     source = role_of(value).source if type(value) is StandIn else None

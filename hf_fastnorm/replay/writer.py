@@ -20,10 +20,9 @@ from ..runtime.watching.standins import NO_SLOT, StandIn, map_nested, role_of
 from ..runtime.watching.watcher import is_immutable
 from .drafts import Draft, completed, slot_variable
 from .flags import flags_for
-from .library import within
 from .observation import leaves
 from .operators import OperatorCheck, storage_of
-from .script import Gap, Method, Script, Step, Variable, variables_in
+from .script import Gap, Method, Script, Step, Variable, used_by, variables_in
 
 if TYPE_CHECKING:
     from .watcher import LayerWatcher
@@ -100,7 +99,10 @@ class Writer:
     def as_one_step(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], follow: Callable[[], Any]
     ) -> Any:
-        """For a real function that gives the same as the code that `follow` watches, but faster."""
+        """For a real function that gives the same as the code that `follow` watches, but faster.
+
+        Before the code's arguments it gets all the tensors that the code meets, and the context variables.
+        """
         draft = self._drafts[-1]
         start, result = len(draft.steps), follow()
         if draft is not self._drafts[-1]:
@@ -109,12 +111,15 @@ class Writer:
         made = {each for step in steps for each in variables_in(step.results)}
         flat = list(leaves(results))
         if len(flat) == len(made.intersection(flat)) and not any(step.changes_input for step in steps):
-            for each in leaves((args, kwargs)):
-                if type(each) is StandIn and role_of(each).probe is not None:
-                    self.check(each)
-            if context := self._watcher.context:
-                function, args = within, (context, _Real(function), *args)
-            draft.steps[start:] = [Step(function, self._part(args), self._part(kwargs), results)]
+            given = [
+                each for each in leaves((args, kwargs)) if type(each) is StandIn and role_of(each).probe is not None
+            ]
+            for each in given:
+                self.check(each)
+            used = (each for step in steps for each in used_by(step) if each not in made and each in draft.checked)
+            tensors = tuple(dict.fromkeys((*map(self._part, given), *used)))
+            positional = (tensors, *self._part((self._watcher.context, *args)))
+            draft.steps[start:] = [Step(function, positional, self._part(kwargs), results)]
         return result
 
     def gap(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -194,15 +199,6 @@ class Writer:
                 return slot_variable(source.slot)
         elif kind is MethodType:
             return Method(self._leaf(value.__func__), self._leaf(value.__self__))
-        elif kind is _Real:
-            return value.value
         elif is_pinned or is_immutable((value.start, value.stop, value.step) if kind is slice else value):
             return value
         watcher.refuse(f"it hands on a {kind.__name__} that it has made")
-
-
-class _Real:
-    """Marks a real object among stand-ins."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
