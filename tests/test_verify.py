@@ -171,6 +171,39 @@ def test_compare_takes_work_that_adds_and_merges_an_adapter():
     assert_same(list(model.state_dict().values()), list(before.values()))
 
 
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_compare_takes_off_the_wrapper_of_mixed_precision(is_patched):
+    accelerate = pytest.importorskip("accelerate")
+
+    def work(model):
+        prepared = accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
+        prepared(tokens(), labels=tokens()).loss.backward()
+
+    model = patch_model(small_model("llama")) if is_patched else small_model("llama")
+    before, attributes = model(tokens()).logits, snapshot(model)
+    accelerate.state.AcceleratorState._reset_state(True)
+    try:
+        verdict = compare(model, work)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    assert verdict.identical and verdict.stock_repeats and verdict.kernel_calls and snapshot(model) == attributes
+    assert_same(model(tokens()).logits, before)
+
+
+def test_a_model_that_work_has_offloaded_still_runs():
+    accelerate = pytest.importorskip("accelerate")
+
+    def work(model):
+        if not hasattr(model, "_hf_hook"):
+            accelerate.cpu_offload(model, torch.device("cpu"))
+        return model(tokens()).logits
+
+    model = small_model("llama")
+    before = model(tokens()).logits
+    assert compare(model, work).identical
+    assert_same(model(tokens()).logits, before)
+
+
 def test_compare_puts_back_a_sparse_gradient():
     def work(model):
         model(tokens()).square().sum().backward()

@@ -11,14 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from ..bits import same_bits
+from .patch import STATE
 
 _CONTAINERS = (dict, OrderedDict, list, set)
+_OWNERS_OF_FORWARD = ("_hf_hook", STATE)  # accelerate's offload and our patch, which cannot be put back
 
 
 class Snapshot:
     """Weights, gradients, and each module's plain attributes, with its tables of hooks, buffers and submodules.
 
     Those belong together: a flag says that a hook is installed, a list that an adapter is merged into a weight.
+    Functions count too: mixed precision wraps `forward`.
     The table of parameters is left out. FSDP and offloading swap its entries, and keep records of that elsewhere.
     """
 
@@ -49,6 +52,7 @@ class _SavedModule:
     def __init__(self, module: nn.Module) -> None:
         self._module, self._class, self._attributes = module, type(module), _plain_attributes(module)
         self._contents = [(each, each.copy()) for each in self._attributes.values() if type(each) in _CONTAINERS]
+        self._functions, self._owners = _functions(module), [*map(vars(module).get, _OWNERS_OF_FORWARD)]
 
     def restore(self) -> None:
         module = self._module
@@ -56,9 +60,9 @@ class _SavedModule:
             return
         if module.training != self._attributes["training"]:
             module.train(self._attributes["training"])  # Transformers also swaps its Hub kernels there
-        for name in _plain_attributes(module).keys() - self._attributes.keys():
-            del vars(module)[name]
-        vars(module).update(self._attributes)
+        _put_back(module, self._attributes, _plain_attributes(module))
+        if _identities([*map(vars(module).get, _OWNERS_OF_FORWARD)]) == _identities(self._owners):
+            _put_back(module, self._functions, _functions(module))
         for container, contents in self._contents:
             if _identities(container) != _identities(contents):
                 container.clear()
@@ -110,6 +114,16 @@ def _plain_attributes(module: nn.Module) -> dict[str, Any]:
         for name, value in vars(module).items()
         if isinstance(value, Number | str | Tensor | None) or (type(value) in _CONTAINERS and name != "_parameters")
     }
+
+
+def _functions(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if callable(value)}
+
+
+def _put_back(module: nn.Module, saved: dict[str, Any], current: dict[str, Any]) -> None:
+    for name in current.keys() - saved.keys():
+        del vars(module)[name]
+    vars(module).update(saved)
 
 
 def _identities(container: Any) -> list[int]:
