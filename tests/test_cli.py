@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -45,8 +46,9 @@ def test_a_folder(model_type, what, device, tmp_path, checked):
     assert f"Inputs: input_ids 2 x 8, attention_mask 2 x 8; bfloat16 on {device}" in printed
 
 
-def test_decoding_shows_its_replay(tmp_path, checked):
-    small_model("llama").save_pretrained(tmp_path)
+@pytest.mark.parametrize("model_type", ["llama", "bert"])
+def test_the_report_shows_replay(model_type, tmp_path, checked):
+    small_model(model_type).save_pretrained(tmp_path)
     assert re.search(r"Replay: [1-9]\d* of \d+ layer calls", checked("--tokens", "12"))
 
 
@@ -67,6 +69,28 @@ def test_an_adapter(task, tmp_path, checked):
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     peft.get_peft_model(base, peft.LoraConfig(task_type=task, init_lora_weights=False)).save_pretrained(tmp_path)
     assert "base_model.model.model.norm" in checked(*["--train"] * (task is None))
+
+
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig", "PromptEncoderConfig"])
+@pytest.mark.parametrize("options", [[], ["--train"]])
+def test_an_adapter_that_learns_a_prompt(kind, options, tmp_path, checked):
+    peft = pytest.importorskip("peft")
+    small_model("llama").save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    config = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    peft.get_peft_model(base, config).save_pretrained(tmp_path)
+    assert ("backward x" in checked(*options)) == bool(options)
+
+
+def test_tokens_that_have_no_effect_are_told_of(tmp_path, capsys):
+    small_model("bert").save_pretrained(tmp_path)
+    assert main([str(tmp_path), "--tokens", "5"]) == 0 and "--tokens counts only" in capsys.readouterr().err
+
+
+def test_a_mistyped_folder_is_not_blamed_on_the_hub_alone(monkeypatch, capsys):
+    monkeypatch.setattr(check, "load", Mock(side_effect=OSError("403 Forbidden")))
+    assert main(["output/checkpont"]) == 2
+    assert capsys.readouterr().err.endswith("there is no such folder, and from the Hub: 403 Forbidden\n")
 
 
 def word_tokenizer():
@@ -161,7 +185,7 @@ def test_remote_code_runs_only_if_it_is_trusted(tmp_path, checked, capsys, monke
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     assert main([str(tmp_path)]) == 2 and "pass --trust-remote-code" in capsys.readouterr().err
     assert not (tmp_path / "cache").exists()
-    assert "1 norms patched" in checked("--trust-remote-code")
+    assert "1 norm patched" in checked("--trust-remote-code")
 
 
 def test_missing_weights_are_warned_of(tmp_path, checked, monkeypatch):

@@ -47,8 +47,17 @@ def test_the_program_runs_as_it_would_by_hand(program, status, tmp_path):
     assert ("nothing was patched" in ours.stderr) == (status == 7)
 
 
-def test_a_script_that_is_not_there(capsys):
-    assert main(["run", "lm_eval"]) == 2 and "run -m MODULE" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["run", "lm_eval"], "run -m MODULE"),
+        (["run", "python3", __file__], "Leave `python3` out"),
+        (["run", "accelerate", "launch", __file__], "accelerate launch -m hf_fastnorm run SCRIPT"),
+        ([__file__, "--epochs", "3"], f"hf-fastnorm run {__file__} --epochs 3"),
+    ],
+)
+def test_a_wrong_way_to_start_a_script_is_told_the_right_one(arguments, advice, capsys):
+    assert main(arguments) == 2 and advice in capsys.readouterr().err
 
 
 EMBEDS = """

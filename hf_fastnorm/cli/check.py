@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import shlex
 import statistics
 import sys
 from collections.abc import Callable
@@ -28,6 +30,8 @@ NEW_TOKENS, TRAINING_TOKENS = 32, 128
 
 
 def main(arguments: list[str]) -> int:
+    if arguments and arguments[0].endswith(".py") and os.path.isfile(arguments[0]):
+        return fail(f"{arguments[0]} is no model. To run a script: hf-fastnorm run {shlex.join(arguments)}")
     options = _parser().parse_args(arguments)
 
     import transformers
@@ -43,7 +47,9 @@ def main(arguments: list[str]) -> int:
         else:
             loaded = load(name, options.device, dtype, options.trust_remote_code)
     except Exception as error:  # the Hub, the file formats and each model have kinds of their own
-        return fail(f"cannot load {name}: {first_line(error)}")
+        is_remote = isinstance(error, OSError) and not os.path.exists(os.path.expanduser(name))
+        place = "there is no such folder, and from the Hub: " if is_remote else ""
+        return fail(f"cannot load {name}: {place}{first_line(error)}")
     transformers.logging.set_verbosity_error()  # from here on it would warn of our settings, and at every call
     try:
         verdict = _check(loaded, options)
@@ -84,12 +90,15 @@ def _parser() -> argparse.ArgumentParser:
 def _check(loaded: Loaded, options: argparse.Namespace) -> Verification:
     stock = loaded.model.train(options.train)
     tokens = options.tokens or (TRAINING_TOKENS if options.train else NEW_TOKENS)
+    if options.tokens and not (options.train or stock.can_generate()):
+        print("hf-fastnorm: this model does not generate, so --tokens counts only with --train", file=sys.stderr)
     inputs = inputs_for(loaded, options.prompt, options.batch, tokens if options.train else None)
     work = (training if options.train else inference)(stock, inputs, tokens)
     patched = patch_model(sharing_weights(stock))
 
-    with _progress("First call", 1) as progress:
-        first = _counting(work.run, progress)(patched)
+    with _progress("First calls", work.calls) as progress:
+        for _ in range(work.calls):  # enough for a forward pass to be replayed
+            first = _counting(work.run, progress)(patched)
     print(report(patched), end="\n\n", flush=True)
     if stock.can_generate() and not options.train and loaded.tokenizer is not None:
         reply = loaded.tokenizer.decode(first[0][0, -tokens:], skip_special_tokens=True).strip()

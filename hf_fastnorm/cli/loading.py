@@ -69,9 +69,12 @@ def _load_adapter(name: str, options: dict[str, Any]) -> Any:
         raise ValueError("it is a PEFT adapter: install peft")
     import peft
 
-    task = peft.PeftConfig.from_pretrained(name).task_type
-    loader = getattr(peft, "AutoPeftModel" + _PEFT_TASKS.get(task or "", ""))
-    return loader.from_pretrained(name, is_trainable=True, **options)
+    config = peft.PeftConfig.from_pretrained(name)
+    loader = getattr(peft, "AutoPeftModel" + _PEFT_TASKS.get(config.task_type or "", ""))
+    model = loader.from_pretrained(name, is_trainable=not config.is_prompt_learning, **options)
+    if config.is_prompt_learning:  # which PEFT will only load frozen
+        model.prompt_encoder.requires_grad_()
+    return model
 
 
 def _preparers(sources: list[str], trust_remote_code: bool) -> tuple[Any, Any]:

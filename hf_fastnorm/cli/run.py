@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from .console import fail, output_path
 
 BOOT = Path(__file__).parent / "boot"
 ORDERS = "HF_FASTNORM_RUN"  # the variable that boot/sitecustomize.py reads
+LAUNCHERS = {"torchrun": "torchrun", "accelerate": "accelerate launch"}
 
 
 def main(arguments: list[str]) -> int:
@@ -47,11 +49,19 @@ def main(arguments: list[str]) -> int:
     if not program:
         parser.error("name a script, or a module after -m")
     if not is_module and not Path(program[0]).exists():
-        return fail(f"there is no file {program[0]}. For an installed command, name its module: run -m MODULE")
+        return fail(f"there is no file {program[0]}. {_advice(program[0])}")
     if sys.flags.ignore_environment or sys.flags.no_site:
         return fail("run needs PYTHONPATH and the site module: start Python without -E, -I and -S")
     command = [sys.executable, *_interpreter_options(), *(["-m"] if is_module else []), *program]
     return _become(command, _environment(options, path))
+
+
+def _advice(command: str) -> str:
+    if re.fullmatch(r"python[\d.]*", command):
+        return f"Leave `{command}` out: run SCRIPT"
+    if command in LAUNCHERS:
+        return f"Put `run` after the launcher: {LAUNCHERS[command]} -m hf_fastnorm run SCRIPT"
+    return "For an installed command, name its module: run -m MODULE"
 
 
 def _kinds(text: str) -> list[str]:

@@ -18,6 +18,10 @@ from typing import Any
 
 _FOLDER = os.path.dirname(__file__)
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_NOTHING_PATCHED = (
+    "hf_fastnorm: nothing was patched: this process never called from_pretrained. "
+    "If it starts others that do, put `run` after the launcher: torchrun -m hf_fastnorm run SCRIPT"
+)
 
 
 class _Run:
@@ -59,7 +63,7 @@ class _Run:
             for name, report in reports:
                 print(f"\n{name}\n{report}", file=sys.__stderr__)
         if not reports:
-            print("hf_fastnorm: nothing was patched: this process never called from_pretrained", file=sys.__stderr__)
+            print(_NOTHING_PATCHED, file=sys.__stderr__)
 
 
 def _loaded_models(options: dict[str, Any]) -> Any:
