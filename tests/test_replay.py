@@ -18,6 +18,7 @@ from replaying import (
     generated,
     graphs,
     layer_calls,
+    layers,
     repeated,
     replayed_calls,
     replaying,
@@ -196,7 +197,15 @@ def test_auto_leaves_large_inputs_alone():
 def test_replay_can_be_switched_off_or_excluded():
     stock, patched = twins(replay=False)
     assert not report(patched).replay
-    assert [*report(patch_model(stock, exclude="*.0.mlp")).replay] == ["model.layers.1", "model.rotary_emb"]
+    patched = pickle.loads(pickle.dumps(patch_model(stock, exclude=["*.0.mlp", "*.rotary_emb"])))
+    assert report(patched).replay == {
+        "model.layers.1": "replay; not called without gradients yet",
+        "model.layers.0": "not replayed: a part is excluded by the pattern '*.0.mlp'",
+        "model.rotary_emb": "not replayed: excluded by the pattern '*.rotary_emb'",
+    }
+    generated(patched)
+    assert [layer["name"] for layer in layers(patched) if layer["calls"]] == ["model.layers.1"]
+    assert not report(unpatch_model(patched)).replay
 
 
 @pytest.mark.parametrize("value", ["yes", None, 1])

@@ -34,6 +34,12 @@ def test_the_report_is_a_short_table(no_grad):
     assert report(model)._repr_html_().count("<tr>") == 10
 
 
+def test_it_says_when_nothing_is_patched(monkeypatch):
+    assert str(report(nn.LayerNorm(8))) == "hf_fastnorm: nothing in this model is patched"
+    monkeypatch.setenv("HF_FASTNORM_DISABLE", "1")
+    assert str(report(patch_model(nn.LayerNorm(8)))).endswith("patched, since HF_FASTNORM_DISABLE is set")
+
+
 def test_the_dict_counts_each_call_once(no_grad):
     model = patch_model(small_model("qwen3", torch.bfloat16, num_hidden_layers=1), exclude="model.norm")
     model(tokens())

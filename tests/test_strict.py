@@ -22,13 +22,13 @@ def test_strict_raises_at_every_fallback_and_names_the_cause(x, cause):
     lenient, strict = (patch_model(nn.LayerNorm(8, dtype=x.dtype), strict=each) for each in (False, True))
     for model in (strict, strict, pickle.loads(pickle.dumps(strict))):  # the second call finds a plan
         assert lenient(x).shape == x.shape
-        with pytest.raises(RuntimeError, match=f"strict=True forbids: .*{cause}"):
+        with pytest.raises(RuntimeError, match=f"the norm LayerNorm would .* strict=True forbids: .*{cause}"):
             model(x)
 
 
 def test_strict_covers_the_regions_inside_a_block():
     model = patch_model(small_model("llama").double(), fuse="rotary", strict=True)
-    with pytest.raises(RuntimeError, match=r"strict=True forbids: .*float64"):
+    with pytest.raises(RuntimeError, match=r"rotary region in LlamaAttention would .* forbids: .*float64"):
         model(tokens())
     with pytest.raises(TypeError, match="strict must be True or False"):
         patch_model(model, strict="no")

@@ -20,7 +20,7 @@ class Tally(NamedTuple):
 
     def fall_back(self, reason: object) -> None:
         """Raises if the options are strict."""
-        follow(refusal(reason, Wording(), self.options), (), self.calls)
+        follow(refusal(reason, Wording(subject="the loss"), self.options), (), self.calls)
 
     @contextmanager
     def deciding(self, decider: Hashable, require: Callable[[], None]) -> Iterator[bool]:

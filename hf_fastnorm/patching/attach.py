@@ -16,6 +16,7 @@ from .patch import STATE, Patch, belongs_to, has_patched_forward, is_own_forward
 
 # Plain attributes, which copies and pickles carry along.
 SKIPPED = "_fastnorm_skipped"  # why a norm was left alone
+LEFT_OUT_OF_REPLAY = "_fastnorm_left_out_of_replay"  # why, for a layer
 KEEPS_HUB_KERNEL = "_fastnorm_keeps_hub_kernel"  # the patch gives way whenever the module has one
 
 
@@ -33,11 +34,16 @@ def put_on(module: nn.Module, patch: Patch) -> None:
 
 def take_off(module: nn.Module) -> None:
     state = vars(module)
-    state.pop(SKIPPED, None)
-    state.pop(KEEPS_HUB_KERNEL, None)
+    for name in (SKIPPED, LEFT_OUT_OF_REPLAY, KEEPS_HUB_KERNEL):
+        state.pop(name, None)
     if (patch := patch_of(module)) is not None:
         patch.active = False  # a wrapper may hold on to our `forward`
         _remove(patch, module, state)
+
+
+def is_patched(model: nn.Module) -> bool:
+    """Also if `patch_model` has only left its reasons for doing nothing."""
+    return any(name in vars(module) for module in model.modules() for name in (STATE, SKIPPED, LEFT_OUT_OF_REPLAY))
 
 
 def stock_twin(module: nn.Module) -> nn.Module:

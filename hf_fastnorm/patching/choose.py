@@ -36,8 +36,13 @@ class Wishes(NamedTuple):
     replay: bool | str
 
 
-def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) -> dict[nn.Module, Settings | str]:
-    """For a norm that is left alone, the reason. `excluded` gives the pattern that excludes a module."""
+class Choices(NamedTuple):
+    modules: dict[nn.Module, Settings | str]  # for a norm that is left alone, the reason
+    left_out_of_replay: dict[nn.Module, str]  # by layer, the reason
+
+
+def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) -> Choices:
+    """`excluded` gives the pattern that excludes a module."""
     chosen: dict[nn.Module, Settings | str] = {}
     norms, activations = set(), set()
     for module in model.modules():
@@ -67,22 +72,26 @@ def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) 
                 chosen[module] = Settings(Role.BLOCK, wishes.options, targets, wishes.replace_hub_kernels)
                 for child in _activations_in_regions(module, targets) if wishes.replace_hub_kernels else ():
                     chosen.setdefault(child, Settings(Role.OWN_CODE))
-    if wishes.replay:
-        _choose_layers(model, wishes, excluded, chosen)
-    return chosen
+    return Choices(chosen, _choose_layers(model, wishes, excluded, chosen) if wishes.replay else {})
 
 
 def _choose_layers(
     model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str], chosen: dict[nn.Module, Settings | str]
-) -> None:
-    lists = list(repeated_layers(model))
+) -> dict[nn.Module, str]:
+    """Adds them to `chosen`, and gives the reasons for leaving any out."""
+    lists, left_out_of_replay = list(repeated_layers(model)), {}
     stack = Stack(wishes.replay is True, {name for layers in lists for name in numbering(layers)})
     repeated = dict.fromkeys(each for layers in lists for each in layers)
     for layer in (*repeated, *beside_layers(model, repeated)):
         settings = chosen.get(layer, Settings(Role.BLOCK, wishes.options))
-        is_left_alone = has_foreign_forward(layer) or any(each in excluded for each in layer.modules())
-        if isinstance(settings, Settings) and settings.role is Role.BLOCK and not is_left_alone:
+        if not isinstance(settings, Settings) or settings.role is not Role.BLOCK:
+            continue
+        inside = (f"a part is {_why_untouchable(each, excluded)}" for each in layer.modules() if each in excluded)
+        if reason := _why_untouchable(layer, excluded) or next(inside, None):
+            left_out_of_replay[layer] = reason
+        else:
             chosen[layer] = settings._replace(stack=stack)
+    return left_out_of_replay
 
 
 def _as_norm(

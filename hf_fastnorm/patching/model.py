@@ -11,7 +11,7 @@ from torch import nn
 from ..backends import selection
 from ..runtime.planner import Options
 from . import hub
-from .attach import KEEPS_HUB_KERNEL, SKIPPED, put_on, take_off
+from .attach import KEEPS_HUB_KERNEL, LEFT_OUT_OF_REPLAY, SKIPPED, put_on, take_off
 from .choose import KINDS, Wishes, choose
 from .exclusion import excluded_modules
 from .forwards import new_patch
@@ -39,7 +39,7 @@ def patch_model(
     numerics: "exact" gives the bits of the unpatched model. With "batch_invariant" the norms sum in one fixed order.
     fuse_residual: whether the adds before and after norms run in the norms' kernels.
     backend: "auto", "cuda", "triton" or "cpu". A named back end that cannot run raises.
-    exclude: glob patterns of module names to leave alone, with all that is inside them.
+    exclude: glob patterns of module names to leave alone, with all that is inside them. Their layers are not replayed.
     hub_kernels: "replace" takes over what we serve from any Hub kernel, now or later. "keep" leaves it to that.
     fuse: which of "norm", "rotary", "activation" and "loss" to patch.
     replay: "auto" plays layers without their Python where calls without gradients wait for it and keep coming back.
@@ -55,17 +55,19 @@ def patch_model(
     if not isinstance(replay, bool) and not (isinstance(replay, str) and replay == "auto"):
         raise ValueError(f'replay must be "auto", True or False, not {replay!r}')
     patterns, kinds = _patterns(exclude), _kinds(fuse)
-    if os.environ.get("HF_FASTNORM_DISABLE", "0") not in ("", "0"):
+    if is_disabled():
         return model
     selection.check_options(numerics, backend)
 
     # Decided in full before anything changes, so that an error leaves the model as it was.
     wishes = Wishes(Options(numerics, backend, strict=strict), kinds, fuse_residual, hub_kernels == "replace", replay)
-    chosen = choose(model, wishes, excluded_modules(model, patterns))
+    chosen, left_out_of_replay = choose(model, wishes, excluded_modules(model, patterns))
     patches = {
         module: each if isinstance(each, str) else new_patch(type(module), each) for module, each in chosen.items()
     }
     unpatch_model(model)
+    for layer, reason in left_out_of_replay.items():
+        vars(layer)[LEFT_OUT_OF_REPLAY] = reason
     for module, patch in patches.items():
         if isinstance(patch, str):
             vars(module)[SKIPPED] = patch
@@ -83,6 +85,10 @@ def unpatch_model(model: Model) -> Model:
     for module in model.modules():
         take_off(module)
     return model
+
+
+def is_disabled() -> bool:
+    return os.environ.get("HF_FASTNORM_DISABLE", "0") not in ("", "0")
 
 
 def require_module(model: object) -> None:

@@ -16,6 +16,7 @@ from torch import nn
 from ..replay.replayer import Replayer
 from ..replay.stack import Stack
 from ..runtime.planner import Options
+from ..runtime.plans import Wording
 from ..runtime.region import Region
 from .survey import likeness
 from .syntax.find import Targets
@@ -69,7 +70,8 @@ class Patch:
     def start(self, like: nn.Module) -> None:
         """Apart from `bind`, since a copy or an unpickled module gets its weights after its patch."""
         if self.role in (Role.NORM, Role.ACTIVATION) and WHOLE_FORWARD not in self.regions:
-            self.regions[WHOLE_FORWARD] = Region(likeness(like), self.options)
+            wording = Wording(subject=f"the {self.role.value} {type(like).__name__}")
+            self.regions[WHOLE_FORWARD] = Region(likeness(like), self.options, wording=wording)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Patch | nn.Module:
         """Reached through a wrapper that holds our `forward`, or a class that copies its `__dict__` itself."""

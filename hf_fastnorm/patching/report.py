@@ -16,13 +16,14 @@ from . import bypass, counts, hub
 from .attach import SKIPPED, has_foreign_forward
 from .candidates import own_tensors
 from .exclusion import without_layer_numbers
-from .model import require_module
+from .model import is_disabled, require_module
 from .names import name_of_norm
 from .patch import Patch, Role, patch_of
 from .replay_report import Layer, Replays, replayed_calls
 from .survey import survey_forward
 
 _TITLES = {"rotary": "rotary embedding", "activation": "gated activation", "loss": "cross-entropy"}
+_IDLE = "not called yet"
 
 
 class Entry(NamedTuple):
@@ -50,7 +51,7 @@ class Report:
     @property
     def replay(self) -> dict[str, str]:
         """By layer name: its gaps, how often it was replayed, and why not."""
-        return {layer.name: _with_calls(layer.text, layer.calls) for layer in self._layers}
+        return {layer.name: _with_calls(layer.text, layer.calls, layer.while_idle) for layer in self._layers}
 
     def to_dict(self) -> dict[str, Any]:
         """All of it, in JSON's types. docs/api.md lists the keys."""
@@ -75,13 +76,13 @@ class Report:
 
     def _rows(self) -> Iterator[tuple[str, str, str]]:
         """Modules that differ only in their layer number share a row."""
-        totals: defaultdict[tuple[str, str], list[Counter[str]]] = defaultdict(list)
+        totals: defaultdict[tuple[str, str, str], list[Counter[str]]] = defaultdict(list)
         for name, _, text, calls in self._entries:
-            totals[_pattern(name), text].append(calls)
+            totals[_pattern(name), text, _IDLE].append(calls)
         for layer in self._layers:
-            totals[_pattern(layer.name), layer.text].append(layer.calls)
-        for (pattern, text), counters in totals.items():
-            yield pattern, str(len(counters)), _with_calls(text, sum(counters, Counter()))
+            totals[_pattern(layer.name), layer.text, layer.while_idle].append(layer.calls)
+        for (pattern, text, while_idle), counters in totals.items():
+            yield pattern, str(len(counters)), _with_calls(text, sum(counters, Counter()), while_idle)
         others = [(name, "residual add fused") for name in self.fused]
         others += [(name, f"skipped: {reason}") for name, reason in self.skipped.items()]
         others += [(name, f"Hub kernel {kernel}: its bits are its own") for name, kernel in self.hub_kernels.items()]
@@ -89,11 +90,14 @@ class Report:
             yield pattern, str(count), text
 
     def _headline(self) -> str:
-        norms = f"{len(self.patched)} norms patched, {len(self.skipped)} skipped"
+        if not (self._entries or self._layers or self.skipped):
+            cause = ", since HF_FASTNORM_DISABLE is set" if is_disabled() else ""
+            return f"hf_fastnorm: nothing in this model is patched{cause}"
+        norms = f"{_amount(len(self.patched), 'norm')} patched, {len(self.skipped)} skipped"
         kinds = Counter(entry.kind for entry in self._entries)
         others = f"{kinds['rotary']} with a rotary embedding, {kinds['activation']} with an activation"
         loss = ", and the loss" if kinds["loss"] else ""
-        return f"hf_fastnorm: {norms}, {len(self.fused)} modules with a fused add, {others}{loss}"
+        return f"hf_fastnorm: {norms}, {_amount(len(self.fused), 'module')} with a fused add, {others}{loss}"
 
     def _conclusions(self) -> Iterator[str]:
         on_kernels, fallbacks = (each.total() for each in self._totals)
@@ -223,10 +227,13 @@ def _displaces_hub_kernel(module: nn.Module) -> bool:
     return (patch := patch_of(module)) is not None and hub.is_hub_kernel(module, patch.displaced.get("forward"))
 
 
-def _with_calls(text: str, calls: Counter[str]) -> str:
-    return "; ".join(
-        [text, *(f"{label} x{count}" for label, count in calls.items())] if calls else [text, "not called yet"]
-    )
+def _with_calls(text: str, calls: Counter[str], while_idle: str = _IDLE) -> str:
+    counted = [f"{label} x{count}" for label, count in calls.items()]
+    return "; ".join(filter(None, [text, *(counted or [while_idle])]))
+
+
+def _amount(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _pattern(name: str) -> str:

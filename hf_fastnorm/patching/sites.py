@@ -87,7 +87,10 @@ class Site:
         if patch is None or not patch.active:
             return None
         region: Region | None = patch.regions.get(self)
-        return region or patch.regions.setdefault(self, Region(self, patch.options, wording=self.wording))
+        if region is None:
+            wording = self.wording._replace(subject=f"the {self.kind} region in {type(module).__name__}")
+            region = patch.regions.setdefault(self, Region(self, patch.options, wording=wording))
+        return region
 
 
 class RotarySite(Site):

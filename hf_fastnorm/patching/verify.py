@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from . import bypass, counts
-from .attach import SKIPPED
+from .attach import is_patched
 from .model import patch_model, require_module, unpatch_model
 from .outcomes import Outcome, copied, differences, leaves_in, tensors_in
 from .patch import patch_of
@@ -108,7 +108,7 @@ def _why_no_kernel(model: nn.Module, fallbacks: Counter[str]) -> str:
 @contextmanager
 def _patched(model: nn.Module) -> Iterator[None]:
     """Patches the model for a while, unless it is patched already."""
-    if any(patch_of(module) or SKIPPED in vars(module) for module in model.modules()):
+    if is_patched(model):
         yield
         return
     patch_model(model)

@@ -52,17 +52,18 @@ class Wording(NamedTuple):
 
     served: str = ""  # after the back end's name
     declined: str = FALLBACK  # before the reason
+    subject: str = "this call"  # for a strict region's error
 
 
 def refusal(reason: object, wording: Wording, options: Options) -> Plan:
     """Where only a fusion is given up, the parts have regions of their own, and those raise if they are strict."""
     forbidden = options.strict and wording.declined == FALLBACK
-    return Plan(f"{wording.declined}{reason}", partial(_forbid, str(reason)) if forbidden else None)
+    return Plan(f"{wording.declined}{reason}", partial(_forbid, wording.subject, str(reason)) if forbidden else None)
 
 
-def _forbid(reason: str, operands: Operands) -> NoReturn:
+def _forbid(subject: str, reason: str, operands: Operands) -> NoReturn:
     raise RuntimeError(
-        f"hf_fastnorm: this call would run its original code, which strict=True forbids: {reason}. "
+        f"hf_fastnorm: {subject} would run its original code, which strict=True forbids: {reason}. "
         "To allow it, leave the region out with fuse= or exclude="
     )
 
