@@ -136,7 +136,10 @@ def describe_machine(results: Results) -> str:
 
 def markdown(results: Results) -> str:
     parts = dict.fromkeys(case["part"] for case in results["cases"])
-    legend = "Each cell: the median time ± half the interquartile range, then our speed over it. ≠: not stock's bits."
+    legend = (
+        "Each cell: that contender's median time ± half the interquartile range; "
+        "in bold, the speed of ours over it. ≠: not stock's bits."
+    )
     tables = ("\n".join(_table(part, [case for case in results["cases"] if case["part"] == part])) for part in parts)
     return "\n\n".join([f"{describe_machine(results)}.\n{legend}", *tables]) + "\n"
 
