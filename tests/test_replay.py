@@ -187,6 +187,14 @@ def test_calls_with_gradients_and_rare_shapes_are_not_replayed(device):
     assert layer_calls(patched) == {"not replayed: its shape had not come often enough": 4 * 40}
 
 
+def test_a_layer_counts_for_itself_once_the_others_are_not_called():
+    _, patched = twins("bert", replay="auto")
+    hidden = patched(tokens()).last_hidden_state
+    with replaying(patched):
+        for _ in range(6):
+            patched.encoder.layer[1](hidden)
+
+
 def test_auto_leaves_large_inputs_alone():
     _, patched = twins("bert", replay="auto")
     for _ in range(5):

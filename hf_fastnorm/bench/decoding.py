@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from . import peers
 from .architectures import random_tokens
 from .models import generate, new_model, shared_model, static_decoding
 from .operations import Cases
-from .timing import OURS, STOCK, Case, Entries, Work, measure_from_cold, wall_clock
+from .timing import OURS, STOCK, Case, Entries, Work, measure, measure_from_cold, time_in_turn, wall_clock
 
 PROMPT, NEW_TOKENS = 128, 48
 NO_REPLAY = "ours, replay=False"
@@ -102,26 +102,28 @@ def _encoding(name: str, shape: tuple[int, int], device: torch.device) -> Entrie
     return _measured(work, models[OURS], calls=10, rounds=15)
 
 
-def _random_lengths(name: str, device: torch.device) -> Case:
-    """Each round starts from a new patch, so that nothing has been recorded yet."""
-    stock, lengths = shared_model(name, device), random.Random(0).choices(range(8, 65), k=RANDOM_CALLS)
+def _random_lengths(name: str, device: torch.device) -> Entries:
+    """The contenders take turns call by call: over a whole round the host's speed drifts by more than they differ."""
+    models, lengths = _contenders(shared_model(name, device)), random.Random(0).choices(range(8, 65), k=RANDOM_CALLS)
     inputs = [_padded(1, length, device, slice(0)) for length in lengths]
-    models = _contenders(stock)
 
-    def run(model: Any, call: int) -> Tensor:
-        return [_embed(model, each, call) for each in inputs][-1]
+    def embed_all(model: Any, call: int) -> list[Tensor]:
+        return [_embed(model, each, call) for each in inputs]
 
-    def clock(work: Any) -> Callable[[], float]:
-        model = work.args[0]
+    def embed_next(model: Any, left: Iterator[dict[str, Tensor]], call: int) -> Tensor:
+        return _embed(model, next(left), call)
 
-        def sample() -> float:
-            if model is not stock:
-                patch_model(model, replay=model is models[OURS] and "auto")
-            return wall_clock(warm_ups=0)(work)()
-
-        return sample
-
-    return Case({key: partial(run, model) for key, model in models.items()}, clock, rounds=5)
+    clock = wall_clock(warm_ups=0)
+    entries = measure(Case({key: partial(embed_all, model) for key, model in models.items()}, clock, rounds=0))
+    for _ in range(5):
+        patch_model(models[OURS])  # so that nothing has been recorded yet
+        patch_model(models[NO_REPLAY], replay=False)
+        calls: Entries = {key: {"microseconds": []} for key in models}
+        samplers = {key: clock(partial(embed_next, model, iter(inputs))) for key, model in models.items()}
+        time_in_turn(samplers, RANDOM_CALLS, calls)
+        for key, entry in entries.items():
+            entry["microseconds"].append(round(sum(calls[key]["microseconds"])))
+    return entries
 
 
 def decoding_cases(device: torch.device) -> Cases:

@@ -14,6 +14,7 @@ from ..modes import never_compiled
 from ..runtime.operands import interception, modes
 from .counting import Counters, uncounted
 from .cuda.segments import GraphedSegment, graphed
+from .frequency import MOST_COUNTED, Frequency
 from .interception import ForwardOf
 from .observation import Observation, Outline
 from .player import Player, kind_of
@@ -21,15 +22,7 @@ from .printing import Play
 from .recording import record
 from .resuming import Unfinished, resume
 from .script import Segment
-from .stack import (
-    ALLOWANCE,
-    EARNED_BY_REPLAY,
-    EARNED_OTHERWISE,
-    MOST_PLAYERS,
-    WATCH_COST,
-    Shape,
-    Stack,
-)
+from .stack import EARNED_BY_REPLAY, EARNED_OTHERWISE, MOST_PLAYERS, WATCH_COST, Shape, Stack
 from .watcher import Brief, LayerWatcher
 
 REPLAYED = "replayed"
@@ -40,11 +33,7 @@ _LARGE = f"{NOT_REPLAYED}the input is too large for Python to matter"
 _WATCHED = f"{NOT_REPLAYED}a tracer or a torch mode is watching the operations"
 _CUT_SHORT = f"{NOT_REPLAYED}an error or a change turned up after a gap"
 
-# A shape is observed when it has come this often among a layer's latest calls, and recorded at the next.
-RECENT_CALLS, OFTEN_LATELY = 8, 3
-OFTEN_IN_ALL = 16
 LONGEST_WAIT = 8  # calls, for a like layer to record
-MOST_COUNTED = 1024  # shapes
 FEWEST_STEPS = 2  # a script with less gains nothing
 REFUSALS_TOLD = 256  # to like layers, before one of them tries again
 REST = 512  # calls, before a layer that could not be recorded is tried again
@@ -75,8 +64,7 @@ class Replayer:
         self.stack, self._host = stack, host
         self.calls: Counter[str] = Counter()  # by how they were served
         self._tapes: dict[torch.Size, list[_Tape]] = {}
-        self._recent: deque[torch.Size] = deque(maxlen=RECENT_CALLS)
-        self._seen: Counter[torch.Size] = Counter()
+        self._frequency = Frequency(stack)
         self._outlines: dict[torch.Size, Outline] = {}  # of the first of two observed calls
         self._waited = 0  # calls in a row, for another layer to record
         self._unfit: deque[Player] = deque(maxlen=MOST_PLAYERS)  # those that failed this layer after a gap
@@ -91,9 +79,9 @@ class Replayer:
         if type(hidden) is not Tensor or hidden.is_nested:
             self.calls[f"{NOT_REPLAYED}its first argument is no plain tensor"] += 1
             return NotImplemented
-        size, now = hidden.shape, modes()
+        size = hidden.shape
         for tape in self._tapes.get(size, ()):
-            if tape.modes == now:
+            if tape.modes == modes():
                 result = tape.play(args, kwargs)
                 if type(result) is not Unfinished:
                     self.calls[REPLAYED] += 1
@@ -101,7 +89,11 @@ class Replayer:
                     return result
                 if result.done or not result.is_outdated:
                     return self._finish(tape, result, size, args, kwargs)
-        return self._call_without_tape(hidden, args, kwargs)
+        self.stack.credit += 1 if self.stack.always else EARNED_OTHERWISE
+        if size in self._resting or self._frequency.is_often(size):
+            return self._call_without_tape(hidden, args, kwargs)
+        self.calls[_NEW] += 1
+        return NotImplemented
 
     def gaps(self) -> list[str]:
         players = (tape.player for tapes in list(self._tapes.values()) for tape in tapes)
@@ -127,7 +119,6 @@ class Replayer:
 
     def _call_without_tape(self, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stack, size = self.stack, hidden.shape
-        stack.credit += 1 if stack.always else EARNED_OTHERWISE
         if (reason := self._objection(hidden, args[0])) is None and stack.lock.acquire(blocking=False):
             try:
                 shape, kind = stack.shape(size), kind_of(args[0])
@@ -148,18 +139,7 @@ class Replayer:
             reason, left = self._resting.pop(size, (_NEW, 0))
             if left:
                 self._resting[size] = reason, left - 1
-                return reason
-        if len(self._seen) > MOST_COUNTED:
-            self._seen.clear()
-        self._recent.append(size)
-        self._seen[size] += 1
-        is_streak = self._recent.count(size) >= (2 if stack.always else OFTEN_LATELY)
-        # The allowance is for streaks, which are likely to go on. Other shapes wait until they have been paid for.
-        is_due = self._seen[size] >= OFTEN_IN_ALL and (
-            stack.credit > ALLOWANCE + 2 * WATCH_COST or size in stack.shapes
-        )
-        if not (is_streak or is_due):
-            return _NEW
+            return reason
         device = hidden.device.type
         if device not in MOST_WORK:
             return self._rest(size, f"{NOT_REPLAYED}only CUDA GPUs and CPUs have a player")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -29,11 +29,17 @@ class Shape:
         self.scouts: dict[Any, int | None] = {}  # by kind: the `id` of the layer that records first, until it has
 
 
+class Verdict(NamedTuple):
+    size: torch.Size | None = None
+    is_often: bool = False
+
+
 class Stack:
     def __init__(self, always: bool, numbering: Collection[str]) -> None:
         self.always, self.numbering = always, frozenset(numbering)
         self.described = [always, sorted(numbering)]  # what a pickle stores, once for all the layers
         self.shapes: dict[torch.Size, Shape] = {}  # the latest last
+        self.verdict = Verdict()  # on the latest shape that a layer has counted
         self.credit: float = ALLOWANCE
         self.lock = threading.Lock()  # for recording
         self.pools: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()  # by device and stream
