@@ -195,6 +195,24 @@ def test_a_layer_counts_for_itself_once_the_others_are_not_called():
             patched.encoder.layer[1](hidden)
 
 
+def test_a_part_that_runs_twice_in_a_call_does_not_hurry_the_layers():
+    _, patched = twins(replay="auto")
+    rotary = patched.model.rotary_emb
+    patched.model.embed_tokens.register_forward_hook(lambda _, args, hidden: (rotary(hidden, args[0]), hidden)[1])
+    counts = []
+    for _ in range(5):
+        patched(tokens(), use_cache=False)
+        counts.append(replayed_calls(patched))
+    assert counts == [0, 0, 0, 1, 3]
+
+
+def test_a_shape_that_is_frequent_but_has_no_streak_is_replayed_in_every_layer():
+    _, patched = twins("bert", replay=True)
+    for length in [*range(5, 13)] * 20:
+        patched(tokens(length=length))
+    assert all(layer["calls"].get("replayed") for layer in repeated(patched))
+
+
 def test_auto_leaves_large_inputs_alone():
     _, patched = twins("bert", replay="auto")
     for _ in range(5):

@@ -12,7 +12,7 @@ from support import assert_same
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from hf_fastnorm import patch_model, report
+from hf_fastnorm import patch_model, report, unpatch_model
 from hf_fastnorm.patching.patch import patch_of
 from hf_fastnorm.replay import recording, stack
 
@@ -84,6 +84,18 @@ def up_by_repeating(x):
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_between_two_steps(name, device):
     Race(*twins(device=device)).change(CHANGES[name])
+
+
+def test_a_norm_that_loses_its_forward_and_then_its_patch(device):
+    stock, patched = twins(device=device)
+    for layer in patched.model.layers:
+        del layer.post_attention_layernorm.forward
+    race = Race(stock, patched)
+    unpatch_model(patched.model.layers[1].post_attention_layernorm)
+    race.settle()
+    before = replayed_calls(patched)
+    race.step()
+    assert replayed_calls(patched) == before + 2
 
 
 def test_a_cast(device):

@@ -41,7 +41,8 @@ class SiteStep:
         """`tensors` are all that the region's code meets, and `context` the context variables set around it."""
         if self._known is not None:
             owner, key, original, unguarded = self._known
-            region = args[owner].__dict__[STATE].regions.get(key)
+            patch = args[owner].__dict__.get(STATE)
+            region = patch and patch.regions.get(key)
             if region is not None and region.shortcut is original:
                 results = take_shortcut(unguarded, region.calls, None, tensors, _NO_KEYWORDS)
                 if results is not NotImplemented:

@@ -15,7 +15,7 @@ MOST_COUNTED = 1024  # shapes
 
 
 class Frequency:
-    """One layer's counts. In a call of the model only the first layer to meet a shape counts it, for all of them."""
+    """One layer's counts. In a call of the model, the first layer to find a shape rare spares the others the work."""
 
     def __init__(self, stack: Stack) -> None:
         self._stack = stack
@@ -24,21 +24,22 @@ class Frequency:
         self._heeded = stack.verdict  # once each, since the layer that gave it may never be called again
 
     def is_often(self, size: torch.Size) -> bool:
+        self._recent.append(size)
         verdict = self._stack.verdict
         if verdict is self._heeded or verdict.size != size:
-            verdict = self._stack.verdict = Verdict(size, self._count(size))
-        elif verdict.is_often:  # the first layer stops counting once it is replayed, maybe before this one is
-            self._count(size, OFTEN_IN_ALL)
+            seen = self._seen[size] + 1
+            self._heeded = self._stack.verdict = verdict = Verdict(size, seen, self._judge(size, seen))
+            return verdict.is_often
         self._heeded = verdict
-        return verdict.is_often
+        # The first may be a part that runs twice in each call, as some models' rotary tables do.
+        return verdict.is_often and self._judge(size, verdict.seen)
 
-    def _count(self, size: torch.Size, times: int = 1) -> bool:
+    def _judge(self, size: torch.Size, seen: int) -> bool:
         stack = self._stack
         if len(self._seen) > MOST_COUNTED:
             self._seen.clear()
-        self._recent.append(size)
-        self._seen[size] += times
+        self._seen[size] = seen
         if self._recent.count(size) >= (2 if stack.always else OFTEN_LATELY):
             return True
         # The allowance is for streaks, which are likely to go on. Other shapes wait until they have been paid for.
-        return self._seen[size] >= OFTEN_IN_ALL and (stack.credit > ALLOWANCE + 2 * WATCH_COST or size in stack.shapes)
+        return seen >= OFTEN_IN_ALL and (stack.credit > ALLOWANCE + 2 * WATCH_COST or size in stack.shapes)

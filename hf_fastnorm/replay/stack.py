@@ -31,6 +31,7 @@ class Shape:
 
 class Verdict(NamedTuple):
     size: torch.Size | None = None
+    seen: int = 0  # times in all
     is_often: bool = False
 
 
