@@ -1,10 +1,14 @@
 import os
+import types
 
 import pytest
 import torch
 import transformers
 from hypothesis import HealthCheck, settings
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hf_fastnorm.backends import native
+from hf_fastnorm.runtime import shortcut
 
 transformers.logging.set_verbosity_error()
 settings.register_profile(
@@ -58,3 +62,12 @@ def deterministic():
     with sdpa_kernel(SDPBackend.MATH):
         yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["extension", "python"])
+def evaluator(request, monkeypatch):
+    """Guards that are made from here on are evaluated by this."""
+    assert native.extension
+    if request.param == "python":
+        monkeypatch.setattr("hf_fastnorm.runtime.guard.native", types.SimpleNamespace(extension=None))
+        monkeypatch.setattr("hf_fastnorm.patching.forwards.take_shortcut", shortcut._take_shortcut)

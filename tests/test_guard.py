@@ -1,11 +1,8 @@
 """A patched module notices a change to anything that its code depends on, and code with effects is left alone."""
 
-import collections
-import contextlib
 import copy
 import functools
 import gc
-import inspect
 import types
 import weakref
 
@@ -20,10 +17,9 @@ from transformers.activations import ACT2FN
 from transformers.models.llama import modeling_llama
 
 from hf_fastnorm import patch_model, report
-from hf_fastnorm.backends import native
 from hf_fastnorm.patching.patch import patch_of
-from hf_fastnorm.runtime import region, shortcut
-from hf_fastnorm.runtime.watching.watcher import Refused, watch
+from hf_fastnorm.runtime import region
+from hf_fastnorm.runtime.watching.watcher import watch
 
 WIDTH = 48
 
@@ -86,15 +82,6 @@ class OwnNorm(Base):
     def forward(self, x):
         return {expression}
 """
-
-
-@pytest.fixture(params=["extension", "python"])
-def evaluator(request, monkeypatch):
-    """Guards that are made from here on are evaluated by this."""
-    assert native.extension
-    if request.param == "python":
-        monkeypatch.setattr("hf_fastnorm.runtime.guard.native", types.SimpleNamespace(extension=None))
-        monkeypatch.setattr("hf_fastnorm.patching.forwards.take_shortcut", shortcut._take_shortcut)
 
 
 def norm_computing(expression):
@@ -318,127 +305,6 @@ def test_what_is_kept_for_each_epsilon_is_bounded(no_grad):
         plans.append(weakref.ref(patch_of(norm).regions["forward"]._recent[0]))
     gc.collect()
     assert sum(each() is not None for each in plans) == region.MOST_IN_A_POOL and patch_of(twin)
-
-
-def watching(function, *args, **kwargs):
-    return watch(function, args, kwargs, lambda tensor: tensor.detach().clone())
-
-
-def gated(act, gate, up):
-    return act(gate) * up
-
-
-@pytest.mark.parametrize("name", [name for name in ACT2FN if name != "xielu"])  # that one may load a library
-def test_activations_can_be_watched(name, evaluator):
-    args = ACT2FN[name], randn(2, 1, 8), randn(2, 1, 8)
-    for function in (gated, lambda act, gate, up: ACT2FN[name](gate) * up)[: 1 if name == "prelu" else 2]:
-        watched = watching(function, *args)
-        assert_same(watched.result, function(*args).detach())
-        operands = watched.guard.operands(function, (ACT2FN[name], *args[1:]), {})
-        assert operands[0] is args[1] and operands[1] is args[2] and len(operands) == len(watched.probes)
-
-
-def test_a_module_can_be_made_after_a_compilation(evaluator):
-    x = randn(2, 1, 8)
-    torch.compile(lambda x: x + 1, backend="eager")(x)
-    assert_same(watching(lambda x: ACT2FN["silu"](x), x).result, ACT2FN["silu"](x))
-
-
-def test_a_rotary_function_can_be_watched(evaluator):
-    rotary = modeling_llama.apply_rotary_pos_emb
-    if isinstance(rotary, nn.Module):
-        rotary = inspect.getclosurevars(type(rotary).forward).nonlocals["func"]
-    q, table = randn(2, 4, 3, 8), randn(2, 3, 8)
-    result, guard, probes, reads_leading_sizes = watching(rotary, q, q, table, sin=table)
-    assert_same(result, rotary(q, q, table, table))
-    assert len(probes) == 4 and not reads_leading_sizes
-    assert guard.operands(rotary, (q, q, table), {"sin": table})
-    for args, kwargs in [((q, q, table, table), {}), ((q, q, table), {"cos": table}), ((q, q, None), {"sin": table})]:
-        assert guard.operands(rotary, args, kwargs) is None
-
-
-SIZE_READS = {
-    **dict.fromkeys(["x.shape[-1]", "x.size(-1)", "x.size(dim=2)", "x.shape[-1:]", "x.ndim", "len(x.shape)"], False),
-    **dict.fromkeys(["x.shape[0]", "x.numel()", "len(x)", "[*x.shape]", "x.shape[:-1]", "x.shape == (1,)"], True),
-    **dict.fromkeys(["x.flatten().shape[-1]", "x.view(x.size())", "(1,) + x.shape", "torch.numel(x)"], True),
-}
-
-
-@pytest.mark.parametrize(("expression", "leading"), SIZE_READS.items())
-def test_reads_of_sizes(expression, leading):
-    function, x = eval(f"lambda x: {expression}"), torch.zeros(2, 3, 8)
-    watched = watching(function, x)
-    assert watched.reads_leading_sizes == leading and str(watched.result) == str(function(x))
-
-
-INTERPOSITIONS = {
-    "hook": lambda child: child.register_forward_hook(lambda *arguments: None),
-    "backward hook": lambda child: child.register_full_backward_pre_hook(lambda *arguments: None),
-    "global hook": lambda child: nn.modules.module.register_module_forward_pre_hook(lambda *arguments: None),
-    "instance forward": lambda child: setattr(child, "forward", print) or contextlib.nullcontext(),
-    "another module's forward": lambda child: (
-        setattr(child, "other", patch_model(nn.LayerNorm(8)))
-        or setattr(child, "forward", child.other.forward)
-        or contextlib.nullcontext()
-    ),
-}
-
-
-@pytest.mark.parametrize("interpose", INTERPOSITIONS.values(), ids=INTERPOSITIONS)
-@pytest.mark.parametrize("patched", [False, True])
-def test_a_child_is_followed_only_while_nothing_is_in_between(interpose, patched, evaluator):
-    child = patch_model(nn.LayerNorm(8)) if patched else nn.LayerNorm(8)
-    args = child, randn(2, 8), randn(2, 8)
-    guard = watching(gated, *args).guard
-    assert guard.operands(gated, args, {})[2] is child.weight
-    with interpose(child):
-        assert guard.operands(gated, args, {}) is None
-        with pytest.raises(Refused) as refusal:
-            watching(gated, *args)
-        assert refusal.value.guard.operands(gated, args, {}) is not None
-
-
-def test_tensors_that_are_compared_by_identity(evaluator):
-    def function(a, b):
-        return a if a is b else a + b
-
-    a, b = randn(2), randn(2)
-    guard = watching(function, a, b).guard
-    assert guard.operands(function, (b, a), {}) and guard.operands(function, (a, a), {}) is None
-    with pytest.raises(Refused, match="are one tensor"):
-        watching(function, a, a)
-
-
-def test_a_guard_keeps_no_module_alive(evaluator):
-    def make():
-        module, weight = nn.Module(), randn(8)
-        module.scale = lambda x: x * weight
-        return module, weakref.ref(weight)
-
-    def function(module, x):
-        return module.scale(x)
-
-    gc.disable()
-    try:
-        (module, weight), (other, other_weight) = make(), make()
-        guard = watching(function, module, randn(8)).guard
-        del module
-        assert weight() is None
-    finally:
-        gc.enable()
-    assert guard.operands(function, (other, randn(8)), {})[1] is other_weight()
-
-
-def test_a_guard_of_many_steps(evaluator):
-    table = collections.OrderedDict((index, float(index)) for index in range(600))
-
-    def function():
-        return sum(table[index] for index in range(600))
-
-    guard = watching(function).guard
-    assert guard.operands(function, (), {}) == ()
-    table[599] = 0.0
-    assert guard.operands(function, (), {}) is None
 
 
 def test_a_gated_norm_that_makes_its_activation_at_each_call(no_grad):
