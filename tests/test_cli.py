@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import hf_fastnorm
 from hf_fastnorm.bench.architectures import random_model
-from hf_fastnorm.cli import check, main
+from hf_fastnorm.cli import check, loading, main
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION = {**SIZES, "image_size": 16, "patch_size": 8}
@@ -88,7 +88,7 @@ def test_tokens_that_have_no_effect_are_told_of(tmp_path, capsys):
 
 
 def test_a_mistyped_folder_is_not_blamed_on_the_hub_alone(monkeypatch, capsys):
-    monkeypatch.setattr(check, "load", Mock(side_effect=OSError("403 Forbidden")))
+    monkeypatch.setattr(loading, "_load_model", Mock(side_effect=OSError("403 Forbidden")))
     assert main(["output/checkpont"]) == 2
     assert capsys.readouterr().err.endswith("there is no such folder, and from the Hub: 403 Forbidden\n")
 

@@ -47,9 +47,7 @@ def main(arguments: list[str]) -> int:
         else:
             loaded = load(name, options.device, dtype, options.trust_remote_code)
     except Exception as error:  # the Hub, the file formats and each model have kinds of their own
-        is_remote = isinstance(error, OSError) and not os.path.exists(os.path.expanduser(name))
-        place = "there is no such folder, and from the Hub: " if is_remote else ""
-        return fail(f"cannot load {name}: {place}{first_line(error)}")
+        return fail(f"cannot load {name}: {first_line(error)}")
     transformers.logging.set_verbosity_error()  # from here on it would warn of our settings, and at every call
     try:
         verdict = _check(loaded, options)

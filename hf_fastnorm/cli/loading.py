@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .console import first_line
+
 _PEFT_TASKS = {
     "CAUSAL_LM": "ForCausalLM",
     "SEQ_2_SEQ_LM": "ForSeq2SeqLM",
@@ -27,23 +29,32 @@ class Loaded(NamedTuple):
 
 def load(name: str, device: torch.device, dtype: torch.dtype | None, trust_remote_code: bool) -> Loaded:
     """In the checkpoint's dtype unless one is given. Transformers warns of any weights that the checkpoint lacks."""
-    from transformers.utils import find_adapter_config_file
-
     name = os.path.expanduser(name)
     if Path(name).is_file():
         raise ValueError("it is a file: name the model's folder")
     if (name.startswith(".") or Path(name).is_absolute()) and not Path(name).is_dir():
         raise ValueError("there is no such folder")
-    options = {"dtype": dtype or "auto", "trust_remote_code": trust_remote_code}
-    if find_adapter_config_file(name):
-        model = _load_adapter(name, options)
-        sources = [name, model.get_base_model().name_or_path]
-    else:
-        model, sources = _class_of(name, trust_remote_code).from_pretrained(name, **options), [name]
+    try:
+        model, sources = _load_model(name, dtype, trust_remote_code)
+    except OSError as error:
+        if Path(name).is_dir():
+            raise
+        raise ValueError(f"there is no such folder, and from the Hub: {first_line(error)}") from error
     for module in model.modules():
         if vars(module).get("_use_kernels"):
             module.use_kernels = False  # the comparison is with the model's own PyTorch code
     return Loaded(model.to(device).eval(), *_preparers(sources, trust_remote_code))
+
+
+def _load_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> tuple[Any, list[str]]:
+    """With the places that may hold its tokenizer."""
+    from transformers.utils import find_adapter_config_file
+
+    options = {"dtype": dtype or "auto", "trust_remote_code": trust_remote_code}
+    if find_adapter_config_file(name):
+        model = _load_adapter(name, options)
+        return model, [name, model.get_base_model().name_or_path]
+    return _class_of(name, trust_remote_code).from_pretrained(name, **options), [name]
 
 
 def _class_of(name: str, trust_remote_code: bool) -> Any:
