@@ -93,9 +93,7 @@ def test_a_norm_that_loses_its_forward_and_then_its_patch(device):
     race = Race(stock, patched)
     unpatch_model(patched.model.layers[1].post_attention_layernorm)
     race.settle()
-    before = replayed_calls(patched)
-    race.step()
-    assert replayed_calls(patched) == before + 2
+    assert_all_layers_replay(race)
 
 
 def test_a_cast(device):

@@ -12,7 +12,7 @@ from ..runtime.guard import Guard
 from ..runtime.operands import modes
 from ..runtime.region import Region
 from ..runtime.shortcut import Shortcut, take_shortcut
-from .patch import STATE, WHOLE_FORWARD
+from .patch import STATE, WHOLE_FORWARD, patch_of
 from .sites import LiftedSite, RegionCall, RotarySite, add_norm, sum_and_norm
 
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -55,7 +55,7 @@ class SiteStep:
     def _learn(self, tensors: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Known | None:
         """None unless a kernel has just served the call."""
         owner, key, (*call, objection) = _region_call(self._site, args, kwargs)
-        patch = vars(args[owner]).get(STATE) if isinstance(args[owner], nn.Module) else None
+        patch = patch_of(args[owner]) if isinstance(args[owner], nn.Module) else None
         region: Region | None = patch.regions.get(key) if patch and patch.active else None
         if region is None or (original := region.shortcut) is None or objection:
             return None
