@@ -17,11 +17,13 @@ from replaying import (
     twins,
 )
 from support import assert_same, tokens
+from torch._inductor.compile_worker.subproc_pool import SubprocPool
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.data import DataLoader
 
 from hf_fastnorm import report
 from hf_fastnorm.backends.cuda import nvrtc
-from hf_fastnorm.replay.bystanders import others_are_waiting
+from hf_fastnorm.replay.bystanders import thread_at_work
 from hf_fastnorm.replay.cuda import copies, graph
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -58,11 +60,32 @@ def test_the_copy_kernel_compiles():
     ids=["waits", "waits for long", "polls", "sleeps"],
 )
 def test_which_threads_count_as_waiting(work, is_waiting):
-    (thread := threading.Thread(target=work, args=(stop := threading.Event(),))).start()
-    answers = [time.sleep(0.02) or others_are_waiting() for _ in range(10)]
+    (thread := threading.Thread(target=work, args=(stop := threading.Event(),), name="other")).start()
+    answers = [time.sleep(0.02) or thread_at_work() for _ in range(10)]
     stop.set()
     thread.join()
-    assert any(answers) == is_waiting
+    assert None in answers if is_waiting else "other" in answers and None not in answers
+
+
+def test_the_threads_that_torch_compile_leaves_are_not_at_work():
+    before, pool = {*threading.enumerate()}, SubprocPool(1, quiesce=True)
+    try:
+        assert pool.submit(abs, -1).result() == 1
+        assert len({*threading.enumerate()} - before) == 2  # one reads the results, one is a timer
+        assert None in [time.sleep(0.02) or thread_at_work() for _ in range(10)]
+    finally:
+        pool.shutdown()
+
+
+@gpu
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_captures_while_a_data_loader_pins_memory():
+    stock, patched = twins("bert", "cuda", replay="auto")
+    rows = torch.randint(3, 30, (48, 9))
+    with replaying(patched):
+        for ids in DataLoader(rows, batch_size=2, num_workers=1, pin_memory=True):
+            assert ids.is_pinned()
+            assert_same(patched(ids.cuda())[0], stock(ids.cuda())[0])
 
 
 @gpu

@@ -10,15 +10,19 @@ from types import FrameType, ModuleType
 SHORTEST_WAIT = 1.0  # seconds. A thread that wakes more often is polling.
 
 _GPU_PACKAGES = {"torch", "transformers", "accelerate", "triton", "cupy", "jax", "cuda"}
+# Torch's own background threads, which never synchronise. The first stays for good once anything has been compiled.
+_HOUSEKEEPING = ("torch._inductor.compile_worker.", "torch.utils.data._utils.pin_memory")
 _WAIT = threading.Condition.wait.__code__
 # Where a thread stays until another ends, or until it is given work. Some have other names in later Pythons.
 _PARKED = {("threading", "join"), ("threading", "_wait_for_tstate_lock"), ("concurrent.futures.thread", "_worker")}
 
 
-def others_are_waiting() -> bool:
-    own = threading.get_ident()
-    frames = [frame for thread, frame in sys._current_frames().items() if thread != own]
-    return all(_is_waiting(frame) or not any(map(_may_use_gpu, _callers(frame))) for frame in frames)
+def thread_at_work() -> str | None:
+    """The name of another thread that might use the GPU at any moment, if there is one."""
+    for identity, frame in sys._current_frames().items():
+        if identity != threading.get_ident() and not _is_waiting(frame) and any(map(_may_use_gpu, _callers(frame))):
+            return next((each.name for each in threading.enumerate() if each.ident == identity), "unnamed")
+    return None
 
 
 def _is_waiting(frame: FrameType) -> bool:
@@ -38,9 +42,10 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _may_use_gpu(frame: FrameType) -> bool:
     """A notebook's own threads, for one, run no code that knows of torch."""
-    if frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
+    module = frame.f_globals.get("__name__", "")
+    if module.partition(".")[0] in sys.stdlib_module_names or module.startswith(_HOUSEKEEPING):
         return False
-    return frame.f_globals.get("__name__") == "__main__" or any(map(_is_of_gpu, list(frame.f_globals.values())))
+    return module == "__main__" or any(map(_is_of_gpu, list(frame.f_globals.values())))
 
 
 def _is_of_gpu(value: object) -> bool:

@@ -10,7 +10,7 @@ import torch
 from ...backends.cuda import nvrtc
 from ...backends.cuda.launch import driver, primary_context
 from ...errors import Declined, NotNow, declining
-from ..bystanders import others_are_waiting
+from ..bystanders import thread_at_work
 from ..counting import Counters, Increases, count, uncounted
 from ..player import Player
 from ..recording import is_same
@@ -127,5 +127,5 @@ class GraphedSegment:
             raise NotNow("its shapes or its weights' addresses change too often")
         if (self._device.index, stream) not in stack.pools and len(stack.pools) >= MOST_STREAMS:
             raise NotNow("the model runs on too many streams")
-        if not (stack.always or others_are_waiting()):
-            raise NotNow("another thread was at work, which a capture could disturb (replay=True captures anyway)")
+        if not stack.always and (name := thread_at_work()) is not None:
+            raise NotNow(f"a capture could have disturbed the thread {name!r} (replay=True captures anyway)")
