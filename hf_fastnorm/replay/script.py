@@ -18,6 +18,9 @@ class Variable:
     slot: int | None = None  # in the recorder, if a guard fetches it or a gap gives it
 
 
+HIDDEN = Variable("read2", 2)  # the layer's first argument, if it is given by position
+
+
 @dataclass(frozen=True)
 class Method:
     """A function bound to an object."""
