@@ -11,6 +11,7 @@ import torch
 from replaying import Race, assert_generate_alike, generated, layers, twins
 from support import all_calls, assert_same, tokens
 from torch import nn
+from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from hf_fastnorm import patch_model, report
 from hf_fastnorm.patching.patch import patch_of
@@ -150,6 +151,22 @@ def test_an_error_in_a_last_segment_comes_from_the_layers_own_code(at, monkeypat
     assert "self.mlp(" in "".join(traceback.format_tb(error.tb)) and error.value.__context__ is None
 
 
+def test_a_layers_attention_map_is_gone_when_the_next_one_is_made(monkeypatch):
+    maps, alive = [], []
+
+    def attention(*args, **kwargs):
+        alive.append(any(each() is not None for each in maps))
+        result = eager_attention_forward(*args, **kwargs)
+        maps.append(weakref.ref(result[1]))
+        return result
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.eager_attention_forward", attention)
+    race = race_of_four("cpu", attn_implementation="eager")
+    alive.clear()
+    race.decoders[1].step()
+    assert alive == [False] * 4
+
+
 def test_copies_and_pickles_are_joined_too_and_a_deleted_model_goes(device):
     stock, patched = twins(device=device)
     assert_generate_alike(stock, patched)
@@ -229,7 +246,7 @@ class Plain(nn.Module):
 class Numbered(Plain):
     def forward(self, x):
         for index, layer in enumerate(self.layers[:4]):
-            x = layer(x, self.scales[index] if self.scales is not None else 1.0)
+            x = layer(x, self.scales[index])
         return x
 
 
@@ -272,6 +289,42 @@ class Peeking(Plain):
         return x
 
 
+class Staging:
+    """Each item comes in the same buffer."""
+
+    def __init__(self):
+        self.buffer = torch.zeros(())
+
+    def __getitem__(self, index):
+        return self.buffer.fill_(index)
+
+
+class Staged(Numbered):
+    def __init__(self):
+        super().__init__()
+        self.scales = Staging()
+
+    def _apply(self, function):
+        self.scales.buffer = function(self.scales.buffer)
+        return super()._apply(function)
+
+
+class WithProperty(Calling):
+    scale = property(Calling.bump)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x, self.scale)
+        return x
+
+
+class AskingItsLayers(Plain):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x, layer.inner.in_features)
+        return x
+
+
 class Streaming(nn.ModuleList):
     def __iter__(self):
         for layer in super().__iter__():
@@ -283,9 +336,10 @@ class Streaming(nn.ModuleList):
     ("make", "is_joined"),
     [
         (Plain, True),
+        (AskingItsLayers, True),
         (Numbered, True),
         (lambda: Plain(HandingOn), True),
-        *((cls, False) for cls in (Editing, Measuring, Calling, Peeking)),
+        *((cls, False) for cls in (Editing, Measuring, Calling, Peeking, Staged, WithProperty)),
         *(
             (lambda cls=cls: Plain(cls), False)
             for cls in (ScalingItsInput, ChangingAnArgument, LookingAtItsResult, Twice, Retrying)
@@ -307,6 +361,25 @@ def test_loops_and_layers_of_the_users_own(make, is_joined, mode, device):
 
 def test_a_result_with_other_strides_than_the_input_is_not_joined(device):
     stock = Plain(Transposing).to(device)
+    patched = patch_model(copy.deepcopy(stock), replay=True)
+    for x in torch.randn(12, 2, 8, device=device):
+        assert_same(patched(x.clone()), stock(x.clone()))
+    assert joined_in(patched, lambda: patched(x.clone())) == [False, False, True, False]
+
+
+class BehindAGap(Layer):
+    def __init__(self):
+        super().__init__()
+        self.inner.register_forward_hook(lambda *_: None)
+
+    def forward(self, x, scale=1.0):
+        return self.inner(x).tanh() * scale
+
+
+def test_a_layer_whose_guards_never_see_its_input_is_not_joined(device):
+    """Its input may come with any strides, so it cannot tell the next layer's guard those of its result."""
+    stock = Plain().to(device)
+    stock.layers[0] = BehindAGap().to(device)
     patched = patch_model(copy.deepcopy(stock), replay=True)
     for x in torch.randn(12, 2, 8, device=device):
         assert_same(patched(x.clone()), stock(x.clone()))

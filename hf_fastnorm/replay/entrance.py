@@ -49,8 +49,8 @@ class Entrance:
 class _EntranceWatcher(Watcher):
     """It does not follow `forward`, and lets nothing happen after it."""
 
-    _given: list[Any] | None = None
-    _result: StandIn | None = None
+    _given: list[Any] | None = None  # what the layer was called with
+    _result: StandIn | None = None  # of `forward`, from the moment when that is reached
     _steps_before_forward = 0
 
     def call(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

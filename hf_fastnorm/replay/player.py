@@ -33,9 +33,10 @@ class Player:
         self._matchers: list[Matches] = [lambda: True] * len(script.stretches)
         self.computing_steps = sum(each.computing_steps for each in self.listed)
         first, last = script.stretches[0], script.stretches[-1]
-        self.keeps_layout = keeps_layout
-        self.joins_earlier = HIDDEN in first.inputs and _can_be_joined(self.listed[0], len(first.outputs))
-        self.joins_later = last.outputs == (script.result,) and _can_be_joined(self.listed[-1], 1)
+        # If only gaps get that argument, no guard checks that it is laid out as it was.
+        self.keeps_layout = keeps_layout and any(HIDDEN in each.checked for each in script.stretches)
+        self.joins_previous = HIDDEN in first.inputs and _can_be_joined(self.listed[0], len(first.outputs))
+        self.joins_next = last.outputs == (script.result,) and _can_be_joined(self.listed[-1], 1)
 
     def bind(self, segments: Sequence[Segment]) -> Play:
         """For one layer."""

@@ -100,7 +100,7 @@ def _segment_call(printer: _Printer, index: int, stretch: Stretch) -> str:
         return alone
     others = ", ".join(each.name for each in stretch.inputs if each != HIDDEN)
     joined = f"{_targets((HIDDEN, *stretch.outputs))} = joined(*tail.inputs, {others})"
-    return f"{_block('if tail is None:', alone)}\n{_block('else:', joined, f'tail.result = {HIDDEN.name}')}"
+    return f"{_block('if tail is None:', alone)}\n{_block('else:', joined, f'tail.end({HIDDEN.name})')}"
 
 
 def _gap_call(printer: _Printer, gap: Gap, result: str) -> Iterator[str]:

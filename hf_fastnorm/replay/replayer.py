@@ -57,7 +57,7 @@ class Replayer:
     def __init__(self, stack: Stack, host: Host) -> None:
         self.stack, self._host = stack, host
         self.calls: Counter[str] = Counter()  # by how they were served
-        self.joins: Counter[str] = Counter()  # under JOINED, the calls that were joined to the layer before
+        self.joins: Counter[str] = Counter()  # under JOINED. Like `calls`, a report can share it and outlive us.
         self._tapes: dict[torch.Size, list[Tape]] = {}
         self._frequency = Frequency(stack)
         self._outlines: dict[torch.Size, Outline] = {}  # of the first of two observed calls
@@ -98,18 +98,18 @@ class Replayer:
         tail = given if type(given) is Tail else None
         if tail is None and (type(given) is not Tensor or given.is_nested):
             return NotImplemented
-        hidden = given if tail is None else tail.stand_in
+        hidden = given if tail is None else tail.placeholder
         size, args = hidden.shape, (layer, hidden, *others)
         for tape in self._tapes.get(size, ()):
             player = tape.player
             if not player.keeps_layout or tape.modes != modes() or not tape.entrance.is_clear(layer, args[1:], kwargs):
                 continue
             if tail is None:
-                result = tape.play(args, kwargs, player.joins_later)
-            elif player.joins_earlier:
+                result = tape.play(args, kwargs, player.joins_next)
+            elif (joined := tape.joined_to(tail.tape)) is not None:
                 # A layer without gaps is one segment, which cannot both run now and wait.
-                defers = player.joins_later and len(tape.segments) > 1
-                result = tape.play(args, kwargs, defers, tail, tape.joined_to(tail.tape))
+                defers = player.joins_next and len(tape.segments) > 1
+                result = tape.play(args, kwargs, defers, tail, joined)
                 args = args if tail.result is None else (layer, tail.result, *others)
             else:
                 return self.call_in_loop(layer, tail.finish(), others, kwargs)
@@ -119,7 +119,7 @@ class Replayer:
                 self.stack.credit += EARNED_BY_REPLAY
                 if type(result) is Tail:
                     result.tape, result.args, result.kwargs = tape, args, kwargs
-                    result.stand_in = hidden.detach() if tail is None else hidden
+                    result.placeholder = hidden.detach() if tail is None else hidden
                 return result
             if result.done:
                 return self._finish(tape, result, size, args, kwargs)

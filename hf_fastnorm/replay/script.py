@@ -18,7 +18,11 @@ class Variable:
     slot: int | None = None  # in the recorder, if a guard fetches it or a gap gives it
 
 
-HIDDEN = Variable("read2", 2)  # the layer's first argument, if it is given by position
+def slot_variable(slot: int) -> Variable:
+    return Variable(f"read{slot}", slot)
+
+
+HIDDEN = slot_variable(2)  # the first argument given by position. The slots before it hold `forward` and the layer.
 
 
 @dataclass(frozen=True)

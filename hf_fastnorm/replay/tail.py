@@ -15,22 +15,27 @@ if TYPE_CHECKING:
 
 
 class Tail:
-    __slots__ = ("args", "done", "inputs", "kwargs", "result", "stand_in", "tape")
+    __slots__ = ("args", "done", "inputs", "kwargs", "placeholder", "result", "tape")
 
     # The replayer sets these.
     tape: Tape
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    stand_in: Tensor  # laid out as the result will be, for the next layer's guard
+    placeholder: Tensor  # laid out as the result will be, for the next layer's guard
 
-    def __init__(self, done: list[Any], inputs: Sequence[Any]) -> None:
+    def __init__(self, done: Sequence[Any], inputs: Sequence[Any]) -> None:
         self.done, self.inputs = done, inputs  # the gaps that have run, and what the last segment takes
         self.result: Any = None  # until that segment has run, alone or joined
 
     def finish(self) -> Any:
+        """Runs the last segment alone, unless it has run."""
         if self.result is None:
             with suppress(Exception):  # the layer's own code will meet the error too, and raise it from the right line
-                (self.result,) = self.tape.segments[-1](*self.inputs)
+                self.end(*self.tape.segments[-1](*self.inputs))
         if self.result is None:
-            self.result = resume(self.args[0], self.args[1:], self.kwargs, self.done)
+            self.end(resume(self.args[0], self.args[1:], self.kwargs, self.done))
         return self.result
+
+    def end(self, result: Any) -> None:
+        """The loop holds on to a tail for the whole next layer, so its tensors go now."""
+        self.result, self.done, self.inputs, self.args = result, (), (), ()

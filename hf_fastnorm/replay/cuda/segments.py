@@ -39,6 +39,7 @@ class GraphedSegment:
         self.graphs: dict[int, tuple[Graph, Play]] = {}  # by stream
         self._plays: list[Play] = []
         self.objection: str | None = None  # why the latest try gave no graph
+        self.is_declined = False  # and waiting will hardly change that
         self._wait, self._next_wait = wait, 0
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -96,7 +97,7 @@ class GraphedSegment:
             self.objection, self._next_wait = str(reason), min(self._next_wait, 4 * FIRST_WAIT)
         except (Declined, torch.OutOfMemoryError) as reason:
             self.objection = str(reason) if isinstance(reason, Declined) else "memory ran out during the capture"
-            self._wait = 16 * LONGEST_WAIT
+            self.is_declined, self._wait = True, 16 * LONGEST_WAIT
 
     def _keep(self, graphs: dict[int, tuple[Graph, Play]]) -> None:
         self.graphs, self._plays = graphs, [play for _, play in graphs.values()]
