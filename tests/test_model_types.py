@@ -115,6 +115,6 @@ def test_replay(model_type, device):
     except Exception as error:
         assert not CONFIGS_FIT, error
         pytest.skip(f"the stock model does not generate: {error}")
-    patched = patch_model(copy.deepcopy(stock), replay=True if device == "cpu" else "auto")  # so that both join layers
+    patched = patch_model(copy.deepcopy(stock))
     assert_same(repeated_outputs(patched, inputs), expected)
     assert bool(replayed_calls(patched)) != (model_type in NOT_REPLAYED), report(patched)

@@ -40,7 +40,7 @@ def test_decoding_has_gaps_only_at_the_cache_and_attention(model_type, device, d
     assert_generate_alike(stock, patched)
     assert {gap.rpartition(".")[2] for gap in gaps(patched)} == {"update", "sdpa_attention_forward"}
     assert replayed_calls(patched) >= 9
-    assert all(bool(layer["graphs"]) == (device == "cuda") and not layer["without_graph"] for layer in layers(patched))
+    assert graphs(patched) == (2 * 2 + 1 if device == "cuda" else 0)  # the rotary tables have one
 
 
 @pytest.mark.parametrize(
@@ -163,16 +163,15 @@ def test_segments_are_handed_every_weight(model_type):
     for _ in range(4):
         patched(tokens(), use_cache=False)
     replayer, handed = patch_of(layer).replayer, set()
-    ((tape,),) = replayer._tapes.values()
+    ((tape,),) = (tapes := replayer._tapes).values()
     weights = tape.player.script.weights
 
     def noting(stretch, segment, *inputs):
         handed.update(id(each) for name, each in zip(stretch.inputs, inputs, strict=True) if name in weights)
         return segment(*inputs)
 
-    tape.segments = [partial(noting, *pair) for pair in zip(tape.player.script.stretches, tape.segments, strict=True)]
-    tape.play = tape.player.bind(tape.segments)
-    layer.register_forward_hook(lambda *_: None)  # so that it is joined to no other
+    segments = [partial(noting, *pair) for pair in zip(tape.player.script.stretches, tape.segments, strict=True)]
+    tapes[next(iter(tapes))] = [tape._replace(play=tape.player.bind(segments))]
     patched(tokens(), use_cache=False)
     assert handed >= {*map(id, layer.parameters())}
 

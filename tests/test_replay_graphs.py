@@ -3,7 +3,6 @@
 import gc
 import threading
 import time
-import weakref
 
 import pytest
 import torch
@@ -68,19 +67,6 @@ def test_which_threads_count_as_waiting(work, is_waiting):
     assert None in answers if is_waiting else "other" in answers and None not in answers
 
 
-def test_asking_about_threads_keeps_nothing_of_the_callers_alive():
-    def ask(tensor):
-        thread_at_work()
-        return weakref.ref(tensor)
-
-    gc.disable()
-    try:
-        reference = ask(torch.empty(1))
-        assert reference() is None
-    finally:
-        gc.enable()
-
-
 def test_the_threads_that_torch_compile_leaves_are_not_at_work():
     before, pool = {*threading.enumerate()}, SubprocPool(1, quiesce=True)
     try:
@@ -132,7 +118,7 @@ def test_two_streams_at_once():
             outputs.append(patched(ids)[0])
     torch.cuda.synchronize()
     assert_same(outputs, [stock(ids)[0] for ids in inputs])
-    assert all(layer["graphs"] >= 3 for layer in layers(patched)[:3])  # one for each stream
+    assert [layer["graphs"] for layer in layers(patched)][:3] == [3] * 3
 
 
 @gpu
@@ -186,7 +172,7 @@ def test_a_failed_capture_leaves_no_trace(fault, monkeypatch):
     monkeypatch.setattr(graph, "Outputs", lambda *_: tries.append(None) or fault())
     stock, patched = twins(device="cuda")
     assert_same(generated(patched, 30), generated(stock, 30))
-    assert 4 <= len(tries) <= 6 and replayed_calls(patched) and not graphs(patched)
+    assert len(tries) == 5 and replayed_calls(patched) and not graphs(patched)
     assert "partly without a graph" in report(patched).replay["model.layers.0"]
     monkeypatch.undo()
     assert_generate_alike(*twins(device="cuda"), input_ids=tokens("cuda"))

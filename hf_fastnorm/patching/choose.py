@@ -59,34 +59,27 @@ def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) 
                 norms.add(module)
                 _check_devices(module, wishes.options.backend)
 
-    lists = list(repeated_layers(model)) if wishes.replay else []
-    repeated = {each for layers in lists for each in layers}
     for module in model.modules():
         if module not in chosen and not _is_torchs_leaf(module):
-            # Libraries unwrap and inspect a whole model's `forward`, so only its loss and its loop are touched.
+            # Libraries unwrap and inspect the `forward` of a whole model, so only its loss is worth touching that.
             is_whole = is_whole_model(module)
             targets = Targets() if is_whole else _targets(module, wishes, norms, activations)
             if "loss" in wishes.kinds and (not is_whole or _predicts_tokens(module)):
                 targets = targets._replace(losses=_losses(module))
-            targets = targets._replace(layer_lists=_lists_of(module, repeated))
             # Accelerate's wrapper around an earlier patch's `forward` finds the new patch.
             is_untouchable = module in excluded if is_whole else _why_untouchable(module, excluded)
             if not is_untouchable and sites_of(type(module), targets):
                 chosen[module] = Settings(Role.BLOCK, wishes.options, targets, wishes.replace_hub_kernels)
                 for child in _activations_in_regions(module, targets) if wishes.replace_hub_kernels else ():
                     chosen.setdefault(child, Settings(Role.OWN_CODE))
-    return Choices(chosen, _choose_layers(model, lists, wishes, excluded, chosen) if wishes.replay else {})
+    return Choices(chosen, _choose_layers(model, wishes, excluded, chosen) if wishes.replay else {})
 
 
 def _choose_layers(
-    model: nn.Module,
-    lists: list[list[nn.Module]],
-    wishes: Wishes,
-    excluded: Mapping[nn.Module, str],
-    chosen: dict[nn.Module, Settings | str],
+    model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str], chosen: dict[nn.Module, Settings | str]
 ) -> dict[nn.Module, str]:
     """Adds them to `chosen`, and gives the reasons for leaving any out."""
-    left_out_of_replay = {}
+    lists, left_out_of_replay = list(repeated_layers(model)), {}
     stack = Stack(wishes.replay is True, {name for layers in lists for name in numbering(layers)})
     repeated = dict.fromkeys(each for layers in lists for each in layers)
     for layer in (*repeated, *beside_layers(model, repeated)):
@@ -99,12 +92,6 @@ def _choose_layers(
         else:
             chosen[layer] = settings._replace(stack=stack)
     return left_out_of_replay
-
-
-def _lists_of(module: nn.Module, layers: set[nn.Module]) -> frozenset[str]:
-    """The names of its lists that hold some of these layers."""
-    children = module.named_children()
-    return frozenset(name for name, each in children if type(each) is nn.ModuleList and not layers.isdisjoint(each))
 
 
 def _as_norm(

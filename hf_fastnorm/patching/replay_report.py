@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..replay.replayer import JOINED, NOT_REPLAYED, REPLAYED, Replayer
+from ..replay.replayer import NOT_REPLAYED, REPLAYED, Replayer
 from .attach import LEFT_OUT_OF_REPLAY
 from .counts import patches_in
 
@@ -20,7 +20,6 @@ class Layer(NamedTuple):
     graphs: int
     without_graph: list[str]  # why a segment plays as a list of operations on a GPU
     left_out: str | None = None  # why it is never replayed
-    joined_calls: int = 0  # of those replayed: the ones that were joined to the layer before
 
     @property
     def while_idle(self) -> str:
@@ -40,12 +39,12 @@ class Replays:
 
     def __init__(self, model: nn.Module) -> None:
         found = {name: patch.replayer for name, patch in patches_in(model).values() if patch.replayer is not None}
-        self._found = {name: (weakref.ref(each), each.calls, each.joins) for name, each in found.items()}
+        self._found = {name: (weakref.ref(replayer), replayer.calls) for name, replayer in found.items()}
         reasons = ((name, vars(module).get(LEFT_OUT_OF_REPLAY)) for name, module in model.named_modules())
         self._left_out = [Layer(name, Counter(), [], 0, [], reason) for name, reason in reasons if reason]
 
     def _alive(self) -> list[Replayer]:
-        return [replayer for reference, *_ in self._found.values() if (replayer := reference()) is not None]
+        return [replayer for reference, _ in self._found.values() if (replayer := reference()) is not None]
 
     def settle(self) -> None:
         """Brings the regions' counts up to date with what CUDA graphs have run."""
@@ -54,11 +53,10 @@ class Replays:
 
     def layers(self) -> list[Layer]:
         layers = []
-        for name, (reference, calls, joins) in self._found.items():
+        for name, (reference, calls) in self._found.items():
             gaps, segments = (replayer.gaps(), replayer.graphed_segments()) if (replayer := reference()) else ([], [])
             reasons = dict.fromkeys(each.objection for each in segments if each.objection)
-            graphs = sum(len(each.graphs) for each in segments)
-            layers.append(Layer(name, calls.copy(), gaps, graphs, [*reasons], joined_calls=joins[JOINED]))
+            layers.append(Layer(name, calls.copy(), gaps, sum(len(each.graphs) for each in segments), [*reasons]))
         return [*layers, *self._left_out]
 
     def held_bytes(self) -> int:

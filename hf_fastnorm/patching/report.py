@@ -105,10 +105,7 @@ class Report:
             yield f"Calls: {on_kernels:,} on kernels, {fallbacks:,} on the original code"
         if replayed := replayed_calls(self._layers):
             memory = f", holding {self._held_bytes / 2**20:.0f} MiB of GPU memory" if self._held_bytes else ""
-            calls = sum(each.calls.total() for each in self._layers)
-            joined = sum(each.joined_calls for each in self._layers)
-            joins = f", {joined:,} joined to the layer before" if joined else ""
-            yield f"Replay: {replayed:,} of {calls:,} layer calls{joins}{memory}"
+            yield f"Replay: {replayed:,} of {sum(each.calls.total() for each in self._layers):,} layer calls{memory}"
         if self._bypassed:
             yield bypass.BYPASSED
 

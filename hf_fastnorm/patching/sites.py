@@ -23,13 +23,11 @@ from ..runtime.region import CHANGES_TOO_OFTEN, Region
 from ..runtime.shortcut import take_shortcut
 from . import hub
 from .candidates import runs_only_torchs_code
-from .loop_site import LoopSite
 from .losses import call_loss
 from .patch import STATE, WHOLE_FORWARD, Role
 from .survey import ANY_INPUT, known_call, survey_call
 from .syntax.adds import FUSED
 from .syntax.find import Found, Lifted
-from .syntax.loops import LOOP
 from .syntax.losses import LOSS
 
 WITH_ADD = Wording(" with add", "add not fused: ")
@@ -44,8 +42,6 @@ def sites_for(found: Found, function: FunctionType) -> dict[str, Any]:
     sites.update({name: RotarySite(function_name) for name, function_name in found.rotaries.items()})
     if found.losses:
         sites[LOSS] = LossSite()
-    if found.loops:
-        sites[LOOP] = LoopSite
     for name, lifted in found.lifted.items():
         module = compile(ast.Module([lifted.definition], []), function.__code__.co_filename, "exec", dont_inherit=True)
         code = next(each for each in module.co_consts if isinstance(each, CodeType))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .guards import StretchRecorder
-from .script import Gap, Script, Step, Stretch, Variable, slot_variable, used_by, variables_in
+from .script import Gap, Script, Step, Stretch, Variable, used_by, variables_in
 
 
 @dataclass
@@ -18,6 +18,10 @@ class Draft:
     storages: set[int] = field(default_factory=set)  # that its steps made
     names: set[str] = field(default_factory=set)  # of its operations, and of the operators that they called
     gap: Gap | None = None
+
+
+def slot_variable(slot: int) -> Variable:
+    return Variable(f"read{slot}", slot)
 
 
 def completed(drafts: list[Draft], result: Any, recorder: StretchRecorder) -> Script:

@@ -10,15 +10,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..runtime.operands import matcher
-from .listed import Listed, listed
-from .printing import Play, play_maker
+from .printing import Play, play_maker, segment_function
 from .resuming import Done, Unfinished
-from .script import HIDDEN, Script, Segment
+from .script import Script, Segment
 
 Kind = tuple[type, ...]  # of a layer: the classes of its modules
 Matches = Callable[..., bool]  # whether a stretch's checked tensors are as expected
-
-MOST_JOINED = 7  # tensors into or out of a segment that is joined. One graph copies up to 16 each way.
 
 
 def kind_of(layer: nn.Module) -> Kind:
@@ -26,17 +23,11 @@ def kind_of(layer: nn.Module) -> Kind:
 
 
 class Player:
-    def __init__(self, script: Script, kind: Kind, keeps_layout: bool) -> None:
-        """`keeps_layout`: the layer's result is a tensor like its first argument."""
+    def __init__(self, script: Script, kind: Kind) -> None:
         self.script, self.kind, self._make_play = script, kind, play_maker(script)
-        self.listed = [listed(each, script.weights) for each in script.stretches]
+        self.segments: list[Segment] = [segment_function(each) for each in script.stretches]
         self._matchers: list[Matches] = [lambda: True] * len(script.stretches)
-        self.computing_steps = sum(each.computing_steps for each in self.listed)
-        first, last = script.stretches[0], script.stretches[-1]
-        # If only gaps get that argument, no guard checks that it is laid out as it was.
-        self.keeps_layout = keeps_layout and any(HIDDEN in each.checked for each in script.stretches)
-        self.joins_previous = HIDDEN in first.inputs and _can_be_joined(self.listed[0], len(first.outputs))
-        self.joins_next = last.outputs == (script.result,) and _can_be_joined(self.listed[-1], 1)
+        self.computing_steps = sum(step.computes for each in script.stretches for step in each.segment)
 
     def bind(self, segments: Sequence[Segment]) -> Play:
         """For one layer."""
@@ -55,8 +46,7 @@ class Player:
 
         guards = [each.guard.operands for each in self.script.stretches]
         learners = (partial(self._learn, index) for index in range(len(guards)))
-        segments = (each.run for each in self.listed)
-        play = play_maker(self.script, calls_gaps=False)(*_in_turn(guards, learners, segments), answer)
+        play = play_maker(self.script, calls_gaps=False)(*_in_turn(guards, learners, self.segments), answer)
         result = play(args, kwargs)
         return None if type(result) is Unfinished else (done, result)
 
@@ -71,10 +61,6 @@ class Player:
     def _learn(self, index: int, *tensors: Tensor) -> bool:
         self._matchers[index] = _matcher(tensors)
         return True
-
-
-def _can_be_joined(segment: Listed, output_count: int) -> bool:
-    return not segment.changes_input and max(len(segment.moving), output_count) <= MOST_JOINED
 
 
 def _in_turn(*parts: Iterable[Any]) -> Iterable[Any]:

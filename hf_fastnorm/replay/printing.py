@@ -9,15 +9,12 @@ from typing import Any
 
 from .observation import contents, is_unchanged
 from .resuming import Unfinished
-from .script import HIDDEN, Gap, Method, Script, Segment, Stretch, Variable, used_by, variables_in
-from .tail import Tail
+from .script import Gap, Method, Script, Segment, Stretch, Variable, used_by, variables_in
 
 # Takes a layer's arguments, itself first, and its keyword arguments. Gives its result, or `Unfinished`.
-# If it `defers`, it gives a `Tail` in the place of running its last segment. Given the `tail` of the layer before, it
-# runs the `joined` segment in the place of its first.
-Play = Callable[..., Any]
+Play = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
-_NAMES = {each.__name__: each for each in (Tail, Unfinished, contents, is_unchanged)} | {"MethodType": MethodType}
+_NAMES = {"MethodType": MethodType, "Unfinished": Unfinished, "contents": contents, "is_unchanged": is_unchanged}
 
 
 class _Printer:
@@ -68,19 +65,15 @@ def play_maker(script: Script, calls_gaps: bool = True) -> Callable[..., Play]:
     printer, lines = _Printer(), ["done = []"]
     for index, stretch in enumerate(script.stretches):
         lines += _checks(printer, index, stretch)
-        if stretch.gap is None:
-            lines.append(f"if defers: return Tail(done, {printer.text(stretch.inputs)})")
         if stretch.segment:
-            run = _segment_call(printer, index, stretch)
+            run = f"{_targets(stretch.outputs)} = segment{index}{printer.text(stretch.inputs)}"
             # The layer's own code will meet the error too, and raise it from the right line.
             lines.append(_tried(run, "except Exception:", "return Unfinished(done, False)") if calls_gaps else run)
         if gap := stretch.gap:
             result = script.stretches[index + 1].start.name
             lines.append(f"callee, given, named = {printer.text(gap[:3])}")
             lines += _gap_call(printer, gap, result) if calls_gaps else [f"{result} = answer(callee, given, named)"]
-    play = _block(
-        "def play(args, kwargs, defers=False, tail=None, joined=None):", *lines, f"return {printer.text(script.result)}"
-    )
+    play = _block("def play(args, kwargs):", *lines, f"return {printer.text(script.result)}")
     parts = [f"guard{index}, matches{index}, segment{index}" for index in range(len(script.stretches))]
     maker: Callable[..., Play] = printer.function(", ".join([*parts, "answer=None"]), [play, "return play"])
     return maker
@@ -92,15 +85,6 @@ def _checks(printer: _Printer, index: int, stretch: Stretch) -> Iterator[str]:
     yield f"{_targets(stretch.fetched)} = fetched"
     if stretch.checked:
         yield f"if not matches{index}{printer.text(stretch.checked)}: return Unfinished(done)"
-
-
-def _segment_call(printer: _Printer, index: int, stretch: Stretch) -> str:
-    alone = f"{_targets(stretch.outputs)} = segment{index}{printer.text(stretch.inputs)}"
-    if index or HIDDEN not in stretch.inputs:
-        return alone
-    others = ", ".join(each.name for each in stretch.inputs if each != HIDDEN)
-    joined = f"{_targets((HIDDEN, *stretch.outputs))} = joined(*tail.inputs, {others})"
-    return f"{_block('if tail is None:', alone)}\n{_block('else:', joined, f'tail.end({HIDDEN.name})')}"
 
 
 def _gap_call(printer: _Printer, gap: Gap, result: str) -> Iterator[str]:

@@ -12,8 +12,6 @@ from ..errors import Declined, declining
 from ..isolation import isolated
 from ..modes import without_modes
 from ..runtime.guard import same
-from ..runtime.operands import matcher
-from .observation import Call
 from .player import Player, kind_of
 from .script import Script
 from .watcher import Brief, LayerWatcher
@@ -29,7 +27,7 @@ def record(brief: Brief, new_watcher: Callable[[Brief], LayerWatcher], on_watch:
         raise Declined("its code took another way when it was watched")
 
     with declining("its script does not run"):
-        player = Player(script, kind_of(layer.args[0]), _keeps_layout(layer))
+        player = Player(script, kind_of(layer.args[0]))
         rehearsed = player.rehearse(layer.args, layer.kwargs, [each.result for each in gaps])
     if rehearsed is None:
         raise Declined("what its code reads changes at every call")
@@ -56,11 +54,6 @@ def _watched(
             break
         brief.gaps.add(culprit)
     raise Declined(refusal)
-
-
-def _keeps_layout(layer: Call) -> bool:
-    is_plain = len(layer.args) > 1 and type(layer.args[1]) is Tensor and type(layer.result) is Tensor
-    return is_plain and matcher([layer.args[1].detach()])(layer.result)
 
 
 def is_same(a: Any, b: Any) -> bool:

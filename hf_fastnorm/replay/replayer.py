@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,14 +18,14 @@ from .frequency import MOST_COUNTED, Frequency
 from .interception import ForwardOf
 from .observation import Observation, Outline
 from .player import Player, kind_of
+from .printing import Play
 from .recording import record
 from .resuming import Unfinished, resume
+from .script import Segment
 from .stack import EARNED_BY_REPLAY, EARNED_OTHERWISE, MOST_PLAYERS, WATCH_COST, Shape, Stack
-from .tail import Tail
-from .tape import Tape
 from .watcher import Brief, LayerWatcher
 
-REPLAYED, JOINED = "replayed", "joined"
+REPLAYED = "replayed"
 NOT_REPLAYED = "not replayed: "
 _NEW = f"{NOT_REPLAYED}its shape had not come often enough"
 _UNAFFORDABLE = f"{NOT_REPLAYED}its shapes or what its code reads change too often"
@@ -51,14 +50,20 @@ class Host(NamedTuple):
     observed_code: Callable[[nn.Module], ForwardOf]  # for a layer: what its modules run while they are observed
 
 
+class _Tape(NamedTuple):
+    player: Player
+    segments: Sequence[Segment]
+    play: Play
+    modes: tuple[int, ...]
+
+
 class Replayer:
     """It holds no module and no tensor."""
 
     def __init__(self, stack: Stack, host: Host) -> None:
         self.stack, self._host = stack, host
         self.calls: Counter[str] = Counter()  # by how they were served
-        self.joins: Counter[str] = Counter()  # under JOINED. Like `calls`, a report can share it and outlive us.
-        self._tapes: dict[torch.Size, list[Tape]] = {}
+        self._tapes: dict[torch.Size, list[_Tape]] = {}
         self._frequency = Frequency(stack)
         self._outlines: dict[torch.Size, Outline] = {}  # of the first of two observed calls
         self._waited = 0  # calls in a row, for another layer to record
@@ -90,47 +95,13 @@ class Replayer:
         self.calls[_NEW] += 1
         return NotImplemented
 
-    def call_in_loop(self, layer: nn.Module, given: Any, others: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """In the place of calling the layer, where only the next layer gets the result.
-
-        `given` may be a `Tail`, and so may the result. NotImplemented if the layer must be called.
-        """
-        tail = given if type(given) is Tail else None
-        if tail is None and (type(given) is not Tensor or given.is_nested):
-            return NotImplemented
-        hidden = given if tail is None else tail.placeholder
-        size, args = hidden.shape, (layer, hidden, *others)
-        for tape in self._tapes.get(size, ()):
-            player = tape.player
-            if not player.keeps_layout or tape.modes != modes() or not tape.entrance.is_clear(layer, args[1:], kwargs):
-                continue
-            if tail is None:
-                result = tape.play(args, kwargs, player.joins_next)
-            elif (joined := tape.joined_to(tail.tape)) is not None:
-                # A layer without gaps is one segment, which cannot both run now and wait.
-                defers = player.joins_next and len(tape.segments) > 1
-                result = tape.play(args, kwargs, defers, tail, joined)
-                args = args if tail.result is None else (layer, tail.result, *others)
-            else:
-                return self.call_in_loop(layer, tail.finish(), others, kwargs)
-            if type(result) is not Unfinished:
-                self.calls[REPLAYED] += 1
-                self.joins[JOINED] += tail is not None
-                self.stack.credit += EARNED_BY_REPLAY
-                if type(result) is Tail:
-                    result.tape, result.args, result.kwargs = tape, args, kwargs
-                    result.placeholder = hidden.detach() if tail is None else hidden
-                return result
-            if result.done:
-                return self._finish(tape, result, size, args, kwargs)
-        return NotImplemented
-
     def gaps(self) -> list[str]:
         players = (tape.player for tapes in list(self._tapes.values()) for tape in tapes)
         return list({each.gap.name: None for player in players for each in player.script.stretches if each.gap})
 
     def graphed_segments(self) -> list[GraphedSegment]:
-        return [each for tapes in list(self._tapes.values()) for tape in tapes for each in tape.graphed_segments()]
+        segments = (each for tapes in list(self._tapes.values()) for tape in tapes for each in tape.segments)
+        return [each for each in segments if type(each) is GraphedSegment]
 
     def settle(self) -> None:
         """Brings the counts of the layer's regions up to date."""
@@ -138,7 +109,7 @@ class Replayer:
             segment.settle()
 
     def _finish(
-        self, tape: Tape, unfinished: Unfinished, size: torch.Size, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, tape: _Tape, unfinished: Unfinished, size: torch.Size, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         self.calls[_CUT_SHORT] += 1
         if unfinished.is_outdated:
@@ -197,14 +168,16 @@ class Replayer:
         if player.computing_steps < FEWEST_STEPS:
             self._rest(size, f"{NOT_REPLAYED}nearly all of it is in gaps")
             return
-        tape = Tape(player, self._host.counters(layer), partial(graphed, self.stack, hidden.device))
+        segments = player.segments
+        if hidden.is_cuda:
+            segments = graphed(player, self.stack, hidden.device, self._host.counters(layer))
         # Shapes and players that the stack has given up go here too, and their graphs with them.
         kept = {
-            key: [each for each in tapes if each.player in self.stack.shapes[key].players]
+            key: [tape for tape in tapes if tape.player in self.stack.shapes[key].players]
             for key, tapes in self._tapes.items()
             if key in self.stack.shapes
         }
-        self._tapes = kept | {size: [tape, *kept.get(size, ())]}
+        self._tapes = kept | {size: [_Tape(player, segments, player.bind(segments), modes()), *kept.get(size, ())]}
 
     def _observe(self, shape: Shape, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Two calls are observed, to tell which tensors change their shape. The second is recorded."""

@@ -18,13 +18,6 @@ class Variable:
     slot: int | None = None  # in the recorder, if a guard fetches it or a gap gives it
 
 
-def slot_variable(slot: int) -> Variable:
-    return Variable(f"read{slot}", slot)
-
-
-HIDDEN = slot_variable(2)  # the first argument given by position. The slots before it hold `forward` and the layer.
-
-
 @dataclass(frozen=True)
 class Method:
     """A function bound to an object."""

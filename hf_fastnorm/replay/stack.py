@@ -51,9 +51,6 @@ class Stack:
             del self.shapes[next(iter(self.shapes))]
         return found
 
-    def has_player(self, size: torch.Size) -> bool:
-        return (shape := self.shapes.get(size)) is not None and bool(shape.players)
-
     def pay(self, cost: float) -> None:
         self.credit = min(self.credit, 4 * ALLOWANCE) - cost
 

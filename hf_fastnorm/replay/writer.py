@@ -18,11 +18,11 @@ from ..runtime.operands import autocast_dtype
 from ..runtime.watching import tensors
 from ..runtime.watching.standins import NO_SLOT, StandIn, map_nested, role_of
 from ..runtime.watching.watcher import is_immutable
-from .drafts import Draft, completed
+from .drafts import Draft, completed, slot_variable
 from .flags import flags_for
 from .observation import leaves
 from .operators import OperatorCheck, storage_of
-from .script import Gap, Method, Script, Step, Variable, slot_variable, used_by, variables_in
+from .script import Gap, Method, Script, Step, Variable, used_by, variables_in
 
 if TYPE_CHECKING:
     from .watcher import LayerWatcher

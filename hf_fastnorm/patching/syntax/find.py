@@ -9,7 +9,6 @@ from types import CodeType
 from typing import NamedTuple
 
 from .adds import FUSED, SCOPES, fuse_adds
-from .loops import LOOP, join_loops
 from .losses import LOSS, LOSS_CLASS, LOSS_FUNCTION, redirect_losses
 from .outline import Grammar, Outlined, Outliner, Scope, dotted_root, sharing_in
 from .trees import copied
@@ -44,7 +43,6 @@ class Targets(NamedTuple):
     rotary_methods: frozenset[str] | None = None  # None: nor for rotary functions
     passing: frozenset[str] = frozenset()  # modules that may return their input, or a view of it
     losses: frozenset[str] | None = None  # those that hold a loss function. None: do not look for losses at all
-    layer_lists: frozenset[str] = frozenset()  # whose layers are replayed
 
 
 class Lifted(NamedTuple):
@@ -61,11 +59,10 @@ class Found(NamedTuple):
     rotaries: dict[str, str]  # with the name of the function
     lifted: dict[str, Lifted]
     losses: bool = False  # LOSS
-    loops: bool = False  # LOOP
 
     @property
     def names(self) -> list[str]:
-        return [*[FUSED] * self.adds, *self.rotaries, *self.lifted, *[LOSS] * self.losses, *[LOOP] * self.loops]
+        return [*[FUSED] * self.adds, *self.rotaries, *self.lifted, *[LOSS] * self.losses]
 
 
 def narrowed(targets: Targets, code: CodeType) -> Targets | None:
@@ -79,8 +76,6 @@ def narrowed(targets: Targets, code: CodeType) -> Targets | None:
         targets = targets._replace(rotary_methods=None)
     if not names & {LOSS_FUNCTION, LOSS_CLASS, *(targets.losses or ())}:
         targets = targets._replace(losses=None)
-    if not names & targets.layer_lists:
-        targets = targets._replace(layer_lists=frozenset())
     return None if targets._replace(norms=frozenset()) == Targets() else targets
 
 
@@ -95,8 +90,7 @@ def find_regions(function: ast.FunctionDef, code: CodeType, targets: Targets) ->
     captured = {*code.co_cellvars, *code.co_freevars}
     receiver, variables = positional[0].arg, _Variables({*code.co_varnames, *captured})
     passing = {f"{receiver}.{name}" for name in targets.passing}
-    scope = Scope(receiver, variables, captured, passing, [*sharing_in(function, receiver, passing)])
-    finder = _Finder(targets, scope)
+    finder = _Finder(targets, Scope(receiver, variables, captured, passing, [*sharing_in(function, receiver, passing)]))
 
     if targets.activations is not None:
         function.body = finder.block(function.body, [], finder.activation)
@@ -108,9 +102,8 @@ def find_regions(function: ast.FunctionDef, code: CodeType, targets: Targets) ->
     if targets.rotary_methods is not None:
         function.body = [finder.visit(statement) for statement in function.body]
     losses = targets.losses is not None and redirect_losses(function, receiver, targets.losses)
-    loops = join_loops(function, scope, targets.layer_lists)
     ast.fix_missing_locations(function)
-    return Found(adds, finder.rotaries, finder.lifted, losses, loops)
+    return Found(adds, finder.rotaries, finder.lifted, losses)
 
 
 class _Variables(set[str]):

@@ -12,9 +12,9 @@ from ...backends.cuda.launch import driver, primary_context
 from ...errors import Declined, NotNow, declining
 from ..bystanders import thread_at_work
 from ..counting import Counters, Increases, count, uncounted
-from ..listed import Listed
+from ..player import Player
 from ..recording import is_same
-from ..script import Segment
+from ..script import Segment, Stretch, Variable
 from ..stack import GRAPH_COST, Stack
 from . import copies
 from .graph import Graph, Play
@@ -25,22 +25,35 @@ FEWEST_KERNELS = 2  # a graph costs the host about as much as one operation does
 FIRST_WAIT, LONGEST_WAIT = 4, 256  # calls between two tries
 
 
-def graphed(stack: Stack, device: torch.device, listed: Listed, counters: Counters, wait: int) -> Segment:
-    """`wait` calls pass before the capture."""
-    if device.type != "cuda" or listed.computing_steps < FEWEST_KERNELS or nvrtc.missing():
-        return listed.run
-    return GraphedSegment(listed, stack, device, counters, wait)
+def graphed(player: Player, stack: Stack, device: torch.device, counters: Counters) -> list[Segment]:
+    return [
+        GraphedSegment(segment, stretch, player.script.weights, stack, device, counters)
+        if sum(step.computes for step in stretch.segment) >= FEWEST_KERNELS and not nvrtc.missing()
+        else segment
+        for segment, stretch in zip(player.segments, player.script.stretches, strict=True)
+    ]
 
 
 class GraphedSegment:
-    def __init__(self, listed: Listed, stack: Stack, device: torch.device, counters: Counters, wait: int) -> None:
+    def __init__(
+        self,
+        listed: Segment,
+        stretch: Stretch,
+        weights: frozenset[Variable],
+        stack: Stack,
+        device: torch.device,
+        counters: Counters,
+    ) -> None:
         self._listed, self._stack, self._device, self._counters = listed, stack, device, counters
         self._launches, self._increases = 0, Increases()  # since they were last counted, and what each one counts
+        tensors = [(at, each) for at, each in enumerate(stretch.inputs) if each in stretch.checked]
+        self._moving = [at for at, each in tensors if each not in weights]
+        self._weights = [at for at, each in tensors if each in weights]
+        self._changes_input = any(step.changes_input for step in stretch.segment)
         self.graphs: dict[int, tuple[Graph, Play]] = {}  # by stream
         self._plays: list[Play] = []
         self.objection: str | None = None  # why the latest try gave no graph
-        self.is_declined = False  # and waiting will hardly change that
-        self._wait, self._next_wait = wait, 0
+        self._wait = self._next_wait = 0
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         for play in self._plays:
@@ -49,7 +62,7 @@ class GraphedSegment:
                 return outputs
         if int(driver().cuCtxGetCurrent()[1]) != int(primary_context(self._device.index)):
             return self._from_elsewhere(inputs)
-        outputs = self._listed.run(*inputs)
+        outputs = self._listed(*inputs)
         if torch.cuda.is_current_stream_capturing():  # the user's own graph takes the operations one by one
             return outputs
         self._wait -= 1
@@ -70,7 +83,7 @@ class GraphedSegment:
     def _from_elsewhere(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """Another GPU is current, or a green context, which has only a share of this one."""
         if torch.cuda.current_device() == self._device.index:
-            return self._listed.run(*inputs)
+            return self._listed(*inputs)
         with torch.cuda.device(self._device):
             return self(*inputs)
 
@@ -87,7 +100,7 @@ class GraphedSegment:
                 copies.kernel(self._device)
                 pools, key = self._stack.pools, (self._device.index, stream)
                 pool = pools.get(key) or pools.setdefault(key, Pool(self._device))
-                graph = Graph(self._listed.run, inputs, self._listed.moving, self._listed.weights, pool)
+                graph = Graph(self._listed, inputs, self._moving, self._weights, pool)
                 play = graph.bind()
                 if not is_same([*(play(*inputs) or ())], [*expected]):
                     raise Declined("its graph did not give the bits of its operations")
@@ -97,15 +110,14 @@ class GraphedSegment:
             self.objection, self._next_wait = str(reason), min(self._next_wait, 4 * FIRST_WAIT)
         except (Declined, torch.OutOfMemoryError) as reason:
             self.objection = str(reason) if isinstance(reason, Declined) else "memory ran out during the capture"
-            self.is_declined, self._wait = True, 16 * LONGEST_WAIT
+            self._wait = 16 * LONGEST_WAIT
 
     def _keep(self, graphs: dict[int, tuple[Graph, Play]]) -> None:
         self.graphs, self._plays = graphs, [play for _, play in graphs.values()]
 
     def _require_capturable(self, inputs: Sequence[Any], stream: int) -> None:
-        stack, listed = self._stack, self._listed
-        tensors = [inputs[at] for at in (*listed.moving, *listed.weights)]
-        if listed.changes_input or not listed.moving:
+        stack, tensors = self._stack, [inputs[at] for at in (*self._moving, *self._weights)]
+        if self._changes_input or not self._moving:
             raise Declined("it changes a tensor from before a gap, or takes none")
         if torch.is_autocast_enabled("cuda") and any(
             each.requires_grad and each.dtype == torch.float32 for each in tensors
