@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -65,6 +66,19 @@ def test_which_threads_count_as_waiting(work, is_waiting):
     stop.set()
     thread.join()
     assert None in answers if is_waiting else "other" in answers and None not in answers
+
+
+def test_asking_about_threads_keeps_nothing_of_the_callers_alive():
+    def ask(tensor):
+        thread_at_work()
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        reference = ask(torch.empty(1))
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_the_threads_that_torch_compile_leaves_are_not_at_work():

@@ -19,8 +19,10 @@ _PARKED = {("threading", "join"), ("threading", "_wait_for_tstate_lock"), ("conc
 
 def thread_at_work() -> str | None:
     """The name of another thread that might use the GPU at any moment, if there is one."""
-    for identity, frame in sys._current_frames().items():
-        if identity != threading.get_ident() and not _is_waiting(frame) and any(map(_may_use_gpu, _callers(frame))):
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # it would make a cycle that keeps all our callers' tensors alive
+    for identity, frame in frames.items():
+        if not _is_waiting(frame) and any(map(_may_use_gpu, _callers(frame))):
             return next((each.name for each in threading.enumerate() if each.ident == identity), "unnamed")
     return None
 
