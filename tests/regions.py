@@ -1,9 +1,10 @@
 """What the tests of rotary embeddings and activations share: small modules, and comparison in both directions."""
 
 import torch
-from support import all_calls, assert_same, randn
+from support import all_calls, assert_same, randn, with_patched_copy
 from torch import nn
 from transformers.activations import ACT2FN
+from transformers.models.llama.modeling_llama import rotate_half
 
 BF16 = torch.bfloat16
 WIDTH, HEAD = 64, 32
@@ -40,6 +41,15 @@ class Rotates(nn.Module):
 
     def forward(self, q, k, cos, sin):
         return self.apply_rotary(q, k, cos, sin)
+
+
+def halves(q, k, cos, sin):
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return q * cos + rotate_half(q) * sin, k * cos + rotate_half(k) * sin
+
+
+def rotating(function=halves):
+    return with_patched_copy(Rotates(function))
 
 
 def heads(batch, count, length, width=HEAD, dtype=BF16, device="cpu"):
