@@ -64,3 +64,17 @@ def test_a_training_case_has_stocks_loss_and_a_lower_peak(lora, monkeypatch, no_
     monkeypatch.setattr(training, "new_model", lambda *_: small_model("llama", hidden_size=32, vocab_size=20000))
     entries = training._training_case("", (1, 128), torch.device("cpu"), lora)
     assert entries["ours"]["identical"] and entries["ours"]["peak_bytes"] < entries["stock"]["peak_bytes"]
+
+
+def test_the_compiled_peer_keeps_stocks_attention_kernel(monkeypatch, no_grad):
+    calls, compile_with = [], torch.compile
+
+    def backend(graph, _):
+        calls.extend(node for node in graph.graph.nodes if node.op.startswith("call"))
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function: compile_with(function, backend=backend))
+    peers.compiled_in_parts(small_model("qwen3"))(tokens(), labels=tokens(), use_cache=False)
+    (attention,) = (each for each in calls if "scaled_dot_product" in str(each.target))
+    assert attention.kwargs["attn_mask"] is None and attention.kwargs["is_causal"]
+    assert any("cross_entropy" in str(each.target) for each in calls)

@@ -82,8 +82,7 @@ def _sizes(device: torch.device) -> tuple[tuple[str, ...], tuple[int, int]]:
 def _large_input(name: str, device: torch.device, work: Any, rounds: int) -> Entries:
     models = peers.model_contenders(shared_model(name, device), device)
     if device.type == "cuda":
-        torch.compiler.reset()
-        models[peers.COMPILED] = torch.compile(peers.sharing_weights(models[STOCK]))  # type: ignore[assignment]
+        models[peers.COMPILED] = peers.compiled_in_parts(models[STOCK])
     contenders: dict[str, Work] = {key: partial(work, model) for key, model in models.items()}
     return measure_from_cold(Case(contenders, wall_clock(warm_ups=0), rounds))
 

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import patch_model, report
+from ..patching.layers import repeated_layers
 from .timing import OURS, STOCK
 
 LIGER, TORCH_RMS, COMPILED = "Liger", "F.rms_norm", "torch.compile"
+COMPILED_WHOLE = "torch.compile, whole model"
 
 
 def has_liger(device: torch.device) -> bool:
@@ -64,6 +66,23 @@ def _parameter(tensor: Tensor) -> nn.Parameter:
 
 def sharing_weights(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+
+
+def compiled_in_parts(stock: Any) -> nn.Module:
+    """The layers, the norms outside them and the loss, each compiled by itself.
+
+    Compiled whole, a model cannot tell that it needs no attention mask, and so gets a much slower attention kernel.
+    """
+    torch.compiler.reset()
+    model: Any = sharing_weights(stock)
+    layers = [layer for stack in repeated_layers(model) for layer in stack]
+    inside = {module for layer in layers for module in layer.modules()}
+    norms = [each for each in model.modules() if each not in inside and type(each).__name__.endswith("Norm")]
+    for part in (*layers, *norms):
+        part.compile()
+    if model.can_generate():
+        model.loss_function = torch.compile(model.loss_function)
+    return model
 
 
 def _with_norms(model: nn.Module, names: Iterable[str], make: Callable[[Any], nn.Module]) -> nn.Module:

@@ -17,6 +17,7 @@ COLOURS = {
     "Liger": "#e08e0b",
     "F.rms_norm": "#7a8fb8",
     "torch.compile": "#b86a8f",
+    "torch.compile, whole model": "#dbb4c7",
 }
 # By a word in the case's name. Any other case of the part "models" is an encoder's.
 WORKLOADS = {"Decoding": "token", "Prefill": "prefill", "Training": " step"}

@@ -51,13 +51,14 @@ def _with_lora_and_checkpoints(model: Any) -> Any:
     return model
 
 
-def _contenders(stock: Any, device: torch.device, compiles: bool) -> dict[str, Contender]:
+def _contenders(stock: Any, device: torch.device, lora: bool) -> dict[str, Contender]:
     contenders = {STOCK: Contender(stock), OURS: Contender(patch_model(peers.sharing_weights(stock)))}
     if peers.has_liger(device):
         contenders[peers.LIGER] = Contender(*peers.with_all_of_liger(stock))
-    if compiles:
-        torch.compiler.reset()
-        contenders[peers.COMPILED] = Contender(torch.compile(peers.sharing_weights(stock)))
+    if device.type == "cuda":
+        contenders[peers.COMPILED] = Contender(peers.compiled_in_parts(stock))
+        if not lora:
+            contenders[peers.COMPILED_WHOLE] = Contender(torch.compile(peers.sharing_weights(stock)))
     return contenders
 
 
@@ -67,9 +68,7 @@ def _training_case(name: str, shape: tuple[int, int], device: torch.device, lora
     stock = (_with_lora_and_checkpoints(stock) if lora else stock).train()
     learning = [each for each in stock.parameters() if each.requires_grad]
     optimiser = torch.optim.AdamW(learning, lr=0.0, fused=True)  # every contender meets the same weights
-    steps = {
-        key: partial(_step, each, optimiser) for key, each in _contenders(stock, device, on_gpu and not lora).items()
-    }
+    steps = {key: partial(_step, each, optimiser) for key, each in _contenders(stock, device, lora).items()}
     tokens = random_tokens(*shape, device)
     work = {key: partial(step, tokens) for key, step in steps.items()}
     entries = measure_from_cold(
@@ -81,8 +80,8 @@ def _training_case(name: str, shape: tuple[int, int], device: torch.device, lora
             entry["peak_bytes"] = _peak_on_cpu(work[key], optimiser)
             continue
         estimate = _estimated_batch(entry["peak_bytes"], shape[0])
-        # A trial would take a new compilation, or ten seconds of the large model's time.
-        if lora or key == peers.COMPILED:
+        # A trial would take ten seconds of the large model's time, or minutes of compiling.
+        if lora or key == peers.COMPILED_WHOLE:
             entry["estimated_batch"] = estimate
         else:
             entry["largest_batch"] = largest(partial(_fits, steps[key], shape[1], device), estimate)
