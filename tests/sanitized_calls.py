@@ -35,7 +35,8 @@ def run_losses():
             logits = torch.randn(9, width, dtype=logits_dtype, device="cuda")
             targets = torch.tensor([0, width - 1, -100, width, 1, 2, 3, 4, 5], device="cuda")
             kernels = log_softmax.kernels_for(logits, softmax_dtype)
-            picked, statistics = kernels.forward(logits, targets)
+            kernels.forward(logits, targets)
+            picked, statistics = kernels.forward(logits, targets, torch.empty_like(logits))
             kernels.backward(logits, targets, statistics, picked, logits)
 
 

@@ -396,7 +396,12 @@ def test_the_kernel_compiles(architecture, formats):
 @pytest.mark.gpu
 @pytest.mark.parametrize("formats", FORMATS)
 @pytest.mark.parametrize(
-    "fault", [("16 / Softmax::kBytes", "8 / Softmax::kBytes"), ("__fadd_rn(at_target, 0.f)", "at_target")]
+    "fault",
+    [
+        ("16 / Softmax::kBytes", "8 / Softmax::kBytes"),
+        ("__fadd_rn(at_target, 0.f)", "at_target"),
+        ("words[2], words[3]", "words[3], words[2]"),
+    ],
 )
 def test_the_self_check_notices_a_fault(fault, formats):
     kernel = nvrtc.headers()["log_softmax.cu"]

@@ -47,11 +47,12 @@ extern "C" __global__ void __launch_bounds__(kQuads* kWorkers) column_sums(const
   wait_for_previous_kernel();
 
   float running = 0.f;  // never -0, so the zeros past the last block change nothing
+  float4 sum = sum_of_block(arguments, worker, quad);
   for (int first = 0; first < arguments.blocks; first += kWorkers) {
-    const float4 sum = sum_of_block(arguments, first + worker, quad);
     __syncthreads();
     shared.quads[worker][threadIdx.x] = sum;
     __syncthreads();
+    sum = sum_of_block(arguments, first + kWorkers + worker, quad);  // on its way while these are added
     if (thread >= kEagerThreads) continue;
 #pragma unroll 16
     for (int taken = 0; taken < kWorkers; taken += kEagerThreads) running += shared.columns[taken + thread][column];

@@ -6,26 +6,6 @@
 
 #include "vectors.cuh"
 
-struct alignas(8) Statistics {
-  float largest, log_sum;
-};
-
-// Packed by backends/cuda/log_softmax.py. A row lies as far from a 16-byte boundary, in columns, as it would in eager.
-struct Arguments {
-  const char* logits;
-  const long long* targets;
-  Statistics* statistics;
-  float* picked;   // forward, each row's result; backward, the gradient of that
-  char* gradient;  // of the logits, without gaps. It may be their very memory.
-  long long outer_stride, inner_stride;
-  int inner_rows, width;
-};
-
-constexpr int kThreads = 1024, kWarp = 32;
-constexpr int kEagerRun = 16 / Softmax::kBytes;  // neighbouring columns that one of eager's threads adds in a turn
-constexpr int kWidestRun = 16 / Logits::kBytes;
-constexpr float kLowest = -3.402823466e38f;
-
 // The bits of one column.
 template <int Bytes>
 struct Bits {
@@ -37,6 +17,27 @@ struct Bits<2> {
 };
 using Column = Bits<Logits::kBytes>::Type;
 
+struct alignas(8) Statistics {
+  float largest, log_sum;
+};
+
+// Packed by backends/cuda/log_softmax.py. A row lies as far from a 16-byte boundary, in columns, as it would in eager.
+struct Arguments {
+  const Column* logits;
+  const long long* targets;
+  Statistics* statistics;
+  float* picked;  // forward, each row's result; backward, the gradient of that
+  // Without gaps. Forward, a copy of the logits, or null; backward, their gradient, which may be their very memory.
+  Column* written;
+  long long outer_stride, inner_stride;
+  int inner_rows, width;
+};
+
+constexpr int kThreads = 1024, kWarp = 32;
+constexpr int kEagerRun = 16 / Softmax::kBytes;  // neighbouring columns that one of eager's threads adds in a turn
+constexpr int kWidestRun = 16 / Logits::kBytes;
+constexpr float kLowest = -3.402823466e38f;
+
 template <int Count>
 Vector<Logits, Count> load(const Column* first) {
   return *reinterpret_cast<const Vector<Logits, Count>*>(first);
@@ -47,7 +48,11 @@ inline float load_one(const Column* column) { return Logits::decode(*column, 0);
 inline const Column* this_row(const Arguments& arguments) {
   const int outer = blockIdx.x / arguments.inner_rows, inner = blockIdx.x % arguments.inner_rows;
   const long long offset = outer * arguments.outer_stride + inner * arguments.inner_stride;
-  return reinterpret_cast<const Column*>(arguments.logits) + offset;
+  return arguments.logits + offset;
+}
+
+inline Column* written_row(const Arguments& arguments) {
+  return arguments.written ? arguments.written + static_cast<long long>(blockIdx.x) * arguments.width : nullptr;
 }
 
 // How many columns lie between the start of the aligned run that holds this column, and the column.
@@ -83,12 +88,20 @@ float fold_block(float value, float (&of_warp)[kWarp], Combine combine) {
 }
 
 // Order does not matter here. Going backwards leaves the row's start in the cache, where the sum begins.
-inline float thread_largest(const Column* row, int width) {
+// It also fills the copy, if there is one: as a stream, so that this does not push the row out of the cache.
+inline float thread_largest(const Column* __restrict__ row, int width, Column* __restrict__ copy) {
   const Runs runs(row, width);
-  float largest = runs.loose() < width ? fmaxf(kLowest, load_one(row + runs.loose())) : kLowest;
+  float largest = kLowest;
+  if (const int column = runs.loose(); column < width) {
+    largest = fmaxf(largest, load_one(row + column));
+    if (copy) copy[column] = row[column];
+  }
 #pragma unroll 4
   for (int run = runs.count - 1 - static_cast<int>(threadIdx.x); run >= 0; run -= kThreads) {
-    const auto values = load<kWidestRun>(row + runs.start + run * kWidestRun);
+    const int first = runs.start + run * kWidestRun;
+    const auto values = load<kWidestRun>(row + first);
+    const auto& words = values.words.at;
+    if (copy) __stcs(reinterpret_cast<uint4*>(copy + first), {words[0], words[1], words[2], words[3]});
 #pragma unroll
     for (int i = 0; i < kWidestRun; ++i) largest = fmaxf(largest, values[i]);
   }
@@ -129,8 +142,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) pick(const Arguments a
   const Column* row = this_row(arguments);
   const int width = arguments.width;
 
-  const float largest =
-      fold_block(thread_largest(row, width), largest_of_warp, [](float a, float b) { return fmaxf(a, b); });
+  const float own_largest = thread_largest(row, width, written_row(arguments));
+  const float largest = fold_block(own_largest, largest_of_warp, [](float a, float b) { return fmaxf(a, b); });
   const float sum = fold_block(thread_sum(row, width, largest), sum_of_warp, [](float a, float b) { return a + b; });
   if (threadIdx.x == 0) {
     const Statistics statistics{largest, logf(sum)};
@@ -144,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) pick(const Arguments a
 extern "C" __global__ void __launch_bounds__(kThreads, 2) pick_backward(const Arguments arguments) {
   const Column* row = this_row(arguments);
   const int width = arguments.width;
-  Column* gradient = reinterpret_cast<Column*>(arguments.gradient) + static_cast<long long>(blockIdx.x) * width;
+  Column* gradient = written_row(arguments);
   const Statistics statistics = arguments.statistics[blockIdx.x];
   const long long wide_target = arguments.targets[blockIdx.x];
   const int target = 0 <= wide_target && wide_target < width ? wide_target : -1;

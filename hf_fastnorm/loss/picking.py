@@ -35,10 +35,10 @@ def pick(logits: Tensor, targets: Tensor, dtype: torch.dtype, tally: Tally) -> T
     way = _Way(dtype, _kernels_for(logits, dtype, tally.options.backend), tally.calls, saving_hooks() is not None)
     targets = targets.reshape(-1, 1).contiguous()
     tally.calls[cuda.NAME if way.kernels else IN_PIECES] += 1
-    if not needs_gradients((logits,)):
-        return _forward(logits, targets, way)[0]
-    picked: Tensor = _Pick.apply(logits, targets, way)[0]
-    return picked
+    if needs_gradients((logits,)):
+        picked: Tensor = _Pick.apply(logits, targets, way)[0]
+        return picked
+    return way.kernels.forward(logits, targets)[0].to(dtype) if way.kernels else pieces.forward(logits, targets, dtype)
 
 
 def _kernels_for(logits: Tensor, dtype: torch.dtype, backend: str) -> log_softmax.Kernels | None:
@@ -55,26 +55,23 @@ def _kernels_for(logits: Tensor, dtype: torch.dtype, backend: str) -> log_softma
     return None
 
 
-def _forward(logits: Tensor, targets: Tensor, way: _Way) -> tuple[Tensor, Tensor | None]:
-    if way.kernels is None:
-        return pieces.forward(logits, targets, way.dtype), None
-    picked, statistics = way.kernels.forward(logits, targets)
-    return picked.to(way.dtype), statistics
-
-
 class _Pick(torch.autograd.Function):
     """What it saves of the logits is outside the graph, so that they can be freed. A second derivative must still
     reach them: it goes through the second output, `link`, which has their shape and no memory."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, way: _Way) -> tuple[Tensor, Tensor]:
-        picked, statistics = _forward(logits, targets, way)
-        values, ctx.sharer = snapshot.take(logits)
+        if way.kernels is None:
+            picked, statistics = pieces.forward(logits, targets, way.dtype), None
+            values, ctx.sharer = snapshot.take(logits)
+        else:  # the kernel reads the logits anyway, so it writes the copy
+            values, ctx.sharer = snapshot.unfilled(logits)
+            picked, statistics = way.kernels.forward(logits, targets, values)
         link = logits.new_empty_strided(logits.shape, (0,) * logits.ndim)
         ctx.way = way
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(values, targets, statistics, link)
-        return picked, link
+        return picked.to(way.dtype), link
 
     @staticmethod
     @never_compiled

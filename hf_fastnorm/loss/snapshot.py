@@ -30,6 +30,11 @@ def take(logits: Tensor) -> Snapshot:
     return Snapshot(logits.detach().clone(memory_format=torch.contiguous_format), lambda: None)
 
 
+def unfilled(logits: Tensor) -> Snapshot:
+    """For a kernel to copy the logits into."""
+    return Snapshot(torch.empty_like(logits, memory_format=torch.contiguous_format), lambda: None)
+
+
 def _may_share(logits: Tensor) -> bool:
     """The side that writes moves to a new address. So nobody may know the old one, as NumPy would.
 

@@ -39,10 +39,13 @@ class Kernels:
             Function.load(binary, name, device.index)._replace(overlaps=False) for name in ("pick", "pick_backward")
         )
 
-    def forward(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probabilities in float32, and the two numbers for each row that `backward` needs."""
+    def forward(self, logits: Tensor, targets: Tensor, copy: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The log-probabilities in float32, and the two numbers for each row that `backward` needs.
+
+        `copy` receives the logits. It is a new tensor without gaps.
+        """
         picked, statistics = (logits.new_empty((len(targets), count), dtype=torch.float32) for count in (1, 2))
-        _launch(self._forward, logits, targets, statistics, picked, 0)
+        _launch(self._forward, logits, targets, statistics, picked, 0 if copy is None else copy.data_ptr())
         return picked, statistics
 
     def backward(self, logits: Tensor, targets: Tensor, statistics: Tensor, grad: Tensor, result: Tensor) -> None:
@@ -51,9 +54,9 @@ class Kernels:
 
 
 def _launch(
-    function: Function, logits: Tensor, targets: Tensor, statistics: Tensor, picked: Tensor, gradient: int
+    function: Function, logits: Tensor, targets: Tensor, statistics: Tensor, picked: Tensor, written: int
 ) -> None:
-    addresses = address_of(logits), targets.data_ptr(), statistics.data_ptr(), picked.data_ptr(), gradient
+    addresses = address_of(logits), targets.data_ptr(), statistics.data_ptr(), picked.data_ptr(), written
     if logits.is_contiguous():
         strides, inner_rows = (logits.shape[-1], 0), 1
     else:
@@ -127,9 +130,10 @@ def agrees(
     expected = torch._log_softmax(logits.to(softmax_dtype), 1, False)
     incoming = torch.zeros_like(expected).scatter_(1, targets, grad)
     expected_gradient = torch._log_softmax_backward_data(incoming, expected, 1, softmax_dtype).to(logits_dtype)
-    picked, statistics = kernels.forward(logits, targets)
-    kernels.backward(logits, targets, statistics, grad, logits)
-    return same_bits(picked, expected.gather(1, targets).float()) and same_bits(logits, expected_gradient)
+    picked, statistics = kernels.forward(logits, targets, saved := torch.zeros_like(logits))
+    is_right = same_bits(picked, expected.gather(1, targets).float()) and same_bits(saved, logits)
+    kernels.backward(saved, targets, statistics, grad, saved)
+    return is_right and same_bits(saved, expected_gradient)
 
 
 _kernels = cache(Kernels)
