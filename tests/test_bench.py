@@ -52,8 +52,8 @@ def test_only_the_liger_contender_sees_ligers_globals(monkeypatch, no_grad):
     assert source.apply_rotary_pos_emb is rotary
 
 
-@pytest.mark.parametrize("guess", [0, 3, 5, 9])
-@pytest.mark.parametrize("limit", [0, 5])
+@pytest.mark.parametrize("guess", [0, 3, 5, 9, 42])
+@pytest.mark.parametrize("limit", [0, 1, 5, 30])
 def test_the_largest_batch_is_found_from_any_guess(limit, guess):
     assert training.largest(lambda batch: batch <= limit, guess) == limit
 

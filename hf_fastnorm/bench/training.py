@@ -80,8 +80,7 @@ def _training_case(name: str, shape: tuple[int, int], device: torch.device, lora
             entry["peak_bytes"] = _peak_on_cpu(work[key], optimiser)
             continue
         estimate = _estimated_batch(entry["peak_bytes"], shape[0])
-        # A trial would take ten seconds of the large model's time, or minutes of compiling.
-        if lora or key == peers.COMPILED_WHOLE:
+        if key == peers.COMPILED_WHOLE:  # a trial would take minutes of compiling
             entry["estimated_batch"] = estimate
         else:
             entry["largest_batch"] = largest(partial(_fits, steps[key], shape[1], device), estimate)
@@ -97,12 +96,15 @@ def _estimated_batch(peak_bytes: int, batch: int) -> int:
 
 def largest(fits: Callable[[int], bool], guess: int) -> int:
     """The largest size that fits, or 0. It takes two trials if the guess is right."""
-    size = max(guess, 1)
-    if fits(size):
-        while fits(size + 1):
-            size += 1
-        return size
-    return next((each for each in range(size - 1, 0, -1) if fits(each)), 0)
+    fitting, failing = 0, 0  # the nearest sizes found on either side, or 0
+    size, jump = max(guess, 1), 1
+    while failing != fitting + 1:
+        fitting, failing = (size, failing) if fits(size) else (fitting, size)
+        if fitting and failing:
+            size = (fitting + failing) // 2
+        else:
+            size, jump = fitting + jump if fitting else max(failing - jump, 1), 2 * jump
+    return fitting
 
 
 def _fits(step: Callable[[Tensor], Tensor], length: int, device: torch.device, batch: int) -> bool:
