@@ -5,9 +5,10 @@ from __future__ import annotations
 import gc
 import importlib.util
 import re
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -96,15 +97,13 @@ def _estimated_batch(peak_bytes: int, batch: int) -> int:
 
 def largest(fits: Callable[[int], bool], guess: int) -> int:
     """The largest size that fits, or 0. It takes two trials if the guess is right."""
-    fitting, failing = 0, 0  # the nearest sizes found on either side, or 0
-    size, jump = max(guess, 1), 1
-    while failing != fitting + 1:
-        fitting, failing = (size, failing) if fits(size) else (fitting, size)
-        if fitting and failing:
-            size = (fitting + failing) // 2
-        else:
-            size, jump = fitting + jump if fitting else max(failing - jump, 1), 2 * jump
-    return fitting
+    fits = cache(fits)  # a trial takes seconds
+    low, high, jump = guess, guess + 1, 1
+    while low and not fits(low):
+        low, high, jump = max(low - jump, 0), low, 2 * jump
+    while fits(high):
+        low, high, jump = high, high + jump, 2 * jump
+    return low + bisect_left(range(low + 1, high), True, key=lambda size: not fits(size))
 
 
 def _fits(step: Callable[[Tensor], Tensor], length: int, device: torch.device, batch: int) -> bool:
