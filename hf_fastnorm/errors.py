@@ -1,10 +1,18 @@
-"""Why a call does not run on a kernel."""
+"""Why a call does not run on a kernel, and which errors must reach the caller instead."""
 
 from __future__ import annotations
 
+import dis
+import inspect
+import signal
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from traceback import walk_stack, walk_tb
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
@@ -25,6 +33,82 @@ class Mismatch(BackendFailure):
     """A kernel failed its self-check."""
 
 
+def raise_if_foreign(error: BaseException) -> None:
+    """Raises `error`, or one that it is chained to, if that came from outside the code that was running.
+
+    That is an interrupt, what a signal handler raised, or what another thread threw in. The original code would not
+    meet it again, so call this in every `except` that leads to a fallback. Narrow ones too: a `TimeoutError` is an
+    `OSError`.
+    """
+    foreign = _foreign_in(error)
+    try:
+        if foreign is not None:
+            raise foreign
+    finally:
+        del error, foreign  # the traceback holds this frame, and the cycle would keep the callers' tensors alive
+
+
+def _foreign_in(error: BaseException) -> BaseException | None:
+    # What one of the callers is handling is in the chain too, but that has already arrived.
+    callers = {frame for frame, _ in walk_stack(sys._getframe(2))}
+    callers -= {frame for frame, _ in walk_tb(error.__traceback__)}
+    chain = [error]
+    for link in chain:
+        if link is error or link.__traceback__ is None or link.__traceback__.tb_frame not in callers:
+            if not isinstance(link, Exception) or _is_thrown_in(link) or _is_from_handler(link):
+                return link
+            earlier = (link.__cause__, link.__context__)
+            chain += [other for other in earlier if other is not None and other not in chain]
+    return None
+
+
+def _is_from_handler(error: BaseException) -> bool:
+    installed = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    return any(frame.f_code in installed or _was_given_its_caller(frame) for frame, _ in walk_tb(error.__traceback__))
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    while isinstance(handler, partial):
+        handler = handler.func
+    return getattr(handler if inspect.isroutine(handler) else type(handler).__call__, "__code__", None)
+
+
+def _was_given_its_caller(frame: FrameType) -> bool:
+    """Python passes a handler the frame that it interrupts. That shows one which is no longer installed."""
+    if frame.f_back is None or frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+        return False  # ours may still be running, and `f_locals` would keep their variables alive
+    code, variables = frame.f_code, frame.f_locals
+    arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & inspect.CO_VARARGS:
+        rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        arguments += rest if type(rest) is tuple else ()
+    return any(argument is frame.f_back for argument in arguments)
+
+
+def _is_thrown_in(error: BaseException) -> bool:
+    """`PyThreadState_SetAsyncExc` takes a class. So its error is made without arguments, where no `raise` stands."""
+    last = error.__traceback__
+    if last is None or isinstance(error, StopIteration):
+        return False
+    while last.tb_next is not None:
+        last = last.tb_next
+    if dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS":
+        return False
+    initialise = type(error).__init__
+    if inspect.isfunction(initialise):  # it may supply a message of its own
+        return initialise.__code__.co_argcount - len(initialise.__defaults__ or ()) <= 1
+    return not error.args
+
+
+@contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """As `contextlib.suppress`, but foreign errors pass."""
+    try:
+        yield
+    except kinds as error:
+        raise_if_foreign(error)
+
+
 @contextmanager
 def declining(what: str) -> Iterator[None]:
     """Around work on probes. Whatever goes wrong there, the original code can still run."""
@@ -33,6 +117,7 @@ def declining(what: str) -> Iterator[None]:
     except (Declined, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        raise_if_foreign(error)
         cause = str(error).partition("\n")[0][:120]
         raise Declined(f"{what} ({type(error).__name__}: {cause})") from error
 
