@@ -55,11 +55,20 @@ def _foreign_in(error: BaseException) -> BaseException | None:
     chain = [error]
     for link in chain:
         if link is error or link.__traceback__ is None or link.__traceback__.tb_frame not in callers:
-            if not isinstance(link, Exception) or _is_thrown_in(link) or _is_from_handler(link):
+            if _is_interrupt(link) or _is_thrown_in(link) or _is_from_handler(link):
                 return link
             earlier = (link.__cause__, link.__context__)
             chain += [other for other in earlier if other is not None and other not in chain]
     return None
+
+
+def _is_interrupt(error: BaseException) -> bool:
+    """Not all that escapes `except Exception` is one: a tracer of ours ends a call that way too."""
+    return not isinstance(error, Exception | GeneratorExit) and not _is_ours(type(error).__module__)
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == __package__
 
 
 def _is_from_handler(error: BaseException) -> bool:
@@ -75,7 +84,7 @@ def _code_of(handler: Any) -> CodeType | None:
 
 def _was_given_its_caller(frame: FrameType) -> bool:
     """Python passes a handler the frame that it interrupts. That shows one which is no longer installed."""
-    if frame.f_back is None or frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+    if frame.f_back is None or _is_ours(frame.f_globals.get("__name__", "")):
         return False  # ours may still be running, and `f_locals` would keep their variables alive
     code, variables = frame.f_code, frame.f_locals
     arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]

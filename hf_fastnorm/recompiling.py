@@ -14,6 +14,8 @@ from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from .errors import raise_if_foreign
+
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _SCOPE_FLAGS = 0x10 | 0x40 | 0x8000000  # CO_NESTED, CO_NOFREE, CO_METHOD: they tell where the code was defined
 ast_lock = threading.RLock()  # in some releases of Python 3.11 and 3.12, `ast` is not safe in two threads at once
@@ -43,7 +45,8 @@ def recompiled(definition: Definition, changed: ast.FunctionDef, added: Collecti
         if _fingerprint(_compile(owner, tree, code)) != _fingerprint(code):
             return None
         made = _compile(owner, changed, code, added)
-    except SyntaxError:
+    except SyntaxError as error:
+        raise_if_foreign(error)
         return None
     _changed[made] = owner, changed
     return made
@@ -67,7 +70,8 @@ def clone(function: FunctionType, code: CodeType, new_cells: dict[str, CellType]
 def _parse(source: str) -> ast.Module:
     try:
         return ast.parse(source)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError) as error:
+        raise_if_foreign(error)
         return ast.Module([], [])
 
 

@@ -8,7 +8,6 @@ import shlex
 import statistics
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from ..bench.architectures import ARCHITECTURES, random_model
 from ..bench.peers import sharing_weights
 from ..bench.results import duration, speed_over
 from ..bench.timing import OURS, STOCK, time_in_turn, wall_clock
+from ..errors import ignoring
 from ..patching.verify import Verification
 from .console import DIFFERENT, FAILED, count, device, fail, first_line
 from .inputs import inputs_for
@@ -120,7 +120,7 @@ def _check(loaded: Loaded, options: argparse.Namespace) -> Verification:
 def _compare(model: Any, work: Work, has_gradients: bool) -> Verification:
     with _progress("Comparing", 3) as progress:
         if has_gradients and model.device.type == "cuda":
-            with suppress(RuntimeError), repeatable():  # some operators have no such mode
+            with ignoring(RuntimeError), repeatable():  # some operators have no such mode
                 return compare(model, _counting(work.run, progress))
             progress.reset()
         return compare(model, _counting(work.run, progress))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..errors import raise_if_foreign
 from .console import first_line
 
 _PEFT_TASKS = {
@@ -98,8 +99,8 @@ def _preparers(sources: list[str], trust_remote_code: bool) -> tuple[Any, Any]:
                 try:
                     if is_usable(found := loader.from_pretrained(source, trust_remote_code=trust_remote_code)):
                         return found
-                except Exception:  # no such files, or no library for them. Random inputs serve as well.
-                    continue
+                except Exception as error:  # no such files, or no library for them. Random inputs serve as well.
+                    raise_if_foreign(error)
         return None
 
     processors = transformers.AutoProcessor, transformers.AutoImageProcessor, transformers.AutoFeatureExtractor

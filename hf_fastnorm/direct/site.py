@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..backends import selection
+from ..errors import raise_if_foreign
 from ..runtime.operands import interception
 from ..runtime.planner import Options
 from ..runtime.plans import Traces
@@ -105,6 +106,6 @@ _sites = lru_cache(MOST_SITES)(Site)
 def site(request: Request, names: Names, results: Names) -> Site:
     try:
         return _sites(request, names, results)
-    except TypeError:
-        pass
+    except TypeError as error:
+        raise_if_foreign(error)
     return Site(request, names, results)  # an argument that cannot be hashed gets the error that names it

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+
+from ..errors import ignoring
 
 Sharer = Callable[[], object]
 
@@ -25,7 +26,7 @@ class Snapshot(NamedTuple):
 
 def take(logits: Tensor) -> Snapshot:
     if _may_share(logits):
-        with suppress(RuntimeError):  # not every allocator's memory can be shared
+        with ignoring(RuntimeError):  # not every allocator's memory can be shared
             return Snapshot(torch._lazy_clone(logits.detach()), weakref.ref(logits.untyped_storage()))
     return Snapshot(logits.detach().clone(memory_format=torch.contiguous_format), lambda: None)
 

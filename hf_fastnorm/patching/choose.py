@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, cast
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, cast
 from torch import nn
 
 from ..backends import selection
+from ..errors import ignoring
 from ..replay.stack import Stack
 from ..runtime.planner import Options
 from . import hub
@@ -143,7 +143,7 @@ def _targets(module: nn.Module, wishes: Wishes, norms: set[nn.Module], activatio
 
 def _predicts_tokens(model: Any) -> bool:
     """A loss over a few classes has no memory to save."""
-    with suppress(AttributeError, NotImplementedError):
+    with ignoring(AttributeError, NotImplementedError):
         return type(model).get_output_embeddings(model) is not None
     return False
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..errors import Declined
+from ..errors import Declined, raise_if_foreign
 from ..modes import never_compiled
 from ..runtime.operands import interception, modes
 from .counting import Counters, uncounted
@@ -210,6 +210,7 @@ class Replayer:
                 shape.players = [player, *shape.players][:MOST_PLAYERS]
             self.calls[_NEW] += 1
         except Exception as error:  # the layer has run, so its result must be given whatever goes wrong here
+            raise_if_foreign(error)
             shape.refusals[kind] = NOT_REPLAYED + _cause(error), REFUSALS_TOLD
             self.calls[self._rest(size, shape.refusals[kind][0])] += 1
         return observation.calls[0].result

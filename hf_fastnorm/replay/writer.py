@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import Declined
+from ..errors import Declined, raise_if_foreign
 from ..runtime.guard import Check, Read
 from ..runtime.operands import autocast_dtype
 from ..runtime.watching import tensors
@@ -61,6 +61,7 @@ class Writer:
         except Declined as refusal:
             watcher.refuse(str(refusal))
         except Exception as error:
+            raise_if_foreign(error)
             watcher.refuse(tensors.describe_error(error))
 
         if (name in _QUERIES and not isinstance(result, Tensor)) or result is NotImplemented:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..backends import native
+from ..errors import raise_if_foreign
 
 MISSING: Any = object()  # what reading an absent attribute or item gives
 
@@ -120,7 +121,8 @@ class Guard:
                     slots.append(READS[action](slots[slot], key))
                 elif not _CHECKS[action](slots[slot], key, slots):
                     return None
-        except Exception:  # the code itself will meet the error
+        except Exception as error:  # the code itself will meet it
+            raise_if_foreign(error)
             return None
         return tuple(slots[slot] for slot in self.operand_slots)
 

@@ -6,10 +6,9 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-from ...errors import warn_once
+from ...errors import ignoring, raise_if_foreign, warn_once
 
 DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -24,7 +23,7 @@ def directory() -> Path:
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     path = directory() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
-    with suppress(OSError):
+    with ignoring(OSError):
         stored = path.read_bytes()
         if stored[:DIGEST_BYTES] == hashlib.sha256(stored[DIGEST_BYTES:]).digest():
             return stored[DIGEST_BYTES:]
@@ -33,6 +32,7 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     try:
         _write_whole(path, hashlib.sha256(binary).digest() + binary)
     except OSError as error:
+        raise_if_foreign(error)
         warn_once(
             "cache", f"kernels will be compiled again next time: {error}. Set HF_FASTNORM_CACHE to a writable folder."
         )

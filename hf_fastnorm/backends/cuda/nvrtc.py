@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...errors import BackendFailure
+from ...errors import BackendFailure, raise_if_foreign
 from . import kernel_cache
 
 # Fused multiply-add stays on, as it is in torch's own kernels. csrc/cuda/operations.cuh keeps it within an operation.
@@ -20,6 +20,7 @@ def missing() -> str | None:
     try:
         _version()
     except (ImportError, OSError, RuntimeError) as error:
+        raise_if_foreign(error)
         cause = str(error).partition("\n")[0]
         return f"NVRTC does not load ({cause}): install cuda-bindings and nvidia-cuda-nvrtc for torch's CUDA version"
     return None

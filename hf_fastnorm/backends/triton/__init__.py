@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from ...errors import Declined
+from ...errors import Declined, raise_if_foreign
 from ...program.program import FLOAT_DTYPES, dtype_name
 from ..cuda.order import Order, order_of
 from ..interface import Job, Task
@@ -32,6 +32,7 @@ def missing() -> str | None:
     try:
         from . import functions  # noqa: F401
     except ImportError as error:
+        raise_if_foreign(error)
         return f"Triton does not load ({error}): install triton"
     return None if _interpreting() or torch.accelerator.is_available() else "torch sees no GPU"
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import BackendFailure
+from ...errors import BackendFailure, raise_if_foreign
 from ..cuda.order import mean_factor
 from ..interface import MOST_LEVELS, VECTOR_BYTES, Job, Launch
 from .source import MOST_COLUMNS, Blueprint, source_of
@@ -43,6 +43,7 @@ class TritonKernel:
                     for start in starts:
                         start(tensors)
             except Exception as error:
+                raise_if_foreign(error)
                 # The first launch, in the self-check, is where Triton looks for its compilers and its driver.
                 if self._has_run:
                     raise

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ...errors import Declined
+from ...errors import Declined, raise_if_foreign
 from ..guard import Read
 from . import attributes
 from .standins import NO_SLOT, Shape, StandIn, map_nested, role_of
@@ -91,6 +91,7 @@ def operate(watcher: Watcher, operation: Any, args: tuple[Any, ...], kwargs: dic
     except Declined as refusal:
         watcher.refuse(str(refusal))
     except Exception as error:
+        raise_if_foreign(error)
         watcher.refuse(describe_error(error))
     return None if name == "__setitem__" else map_nested(partial(_result, watcher, name), result)
 

@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ...errors import Declined
+from ...errors import Declined, raise_if_foreign
 from ..guard import Check, Guard, Read
 from . import attributes, calls, functions, tensors
 from .recorder import Recorder, Source
@@ -98,6 +98,7 @@ class Watcher:
         except _Stop:
             pass
         except Exception as error:
+            raise_if_foreign(error)
             self.refusal = self.refusal or tensors.describe_error(error)
         finally:
             while self.scopes:
