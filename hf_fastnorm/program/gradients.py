@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ..errors import Declined
-from .graph import Tracer, Value, calls_between
+from .graph import Value, calls_between
 from .operations import FUNCTIONS, aten
 from .probes import Layout, is_dense, seeded
 from .schedule import Work
@@ -22,13 +22,6 @@ _lock = threading.RLock()  # autograd walks the one graph of a trace's probes
 class Backward(NamedTuple):
     work: Work  # from what the node saved, and then the incoming gradients
     edges: tuple[int | None, ...]  # for each of the node's edges, which of the work's results goes along it
-
-
-class Liberties(NamedTuple):
-    """Where a backward pass may depart from autograd's own. runtime/privacy.py decides."""
-
-    merged: tuple[Value, ...] = ()  # inputs with no gradient from elsewhere yet, so their own may be added up
-    packed: tuple[Value, ...] = ()  # inputs whose gradient is only reshaped, to join its last two dimensions
 
 
 class Node:
@@ -47,7 +40,7 @@ class Node:
         self.inputs = [each for each in read if each.probe.requires_grad]
         self.outputs = [result]
 
-        incoming, arrivals = self._differentiate([contiguous(result)], Liberties(), create_graph=False)
+        incoming, arrivals = self._differentiate([contiguous(result)], (), create_graph=False)
         self.edges = [each for each, _ in arrivals]
         gradients = [gradient for _, gradient in arrivals]
         first = len(traced.tracer.calls)  # later calls are the backward pass's
@@ -120,12 +113,14 @@ class Node:
         with torch.enable_grad(), self._traced.tracer as tracer:
             return tracer.value(aten.alias(value.probe) if self._stock_saves(value) else value.probe.clone())
 
-    def backward(self, layouts: Sequence[Layout | None], liberties: Liberties, create_graph: bool) -> Backward:
-        """For gradients of the outputs that are laid out so, or absent. Call it under `isolated`."""
-        incoming, arrivals = self._differentiate(layouts, liberties, create_graph)
+    def backward(self, layouts: Sequence[Layout | None], private: Collection[Value], create_graph: bool) -> Backward:
+        """For gradients of the outputs that are laid out so, or absent. Call it under `isolated`.
+
+        A `private` input has no gradient from elsewhere yet, so its own may be added up.
+        """
+        incoming, arrivals = self._differentiate(layouts, private, create_graph)
         if any(sum(each is value for each, _ in arrivals) > self.edges.count(value) for value in self.inputs):
-            # As in a second derivative.
-            incoming, arrivals = self._differentiate(layouts, Liberties(tuple(self.inputs)), create_graph)
+            incoming, arrivals = self._differentiate(layouts, self.inputs, create_graph)  # in a second derivative
         return self._backward(incoming, arrivals)
 
     def _backward(self, incoming: list[Value], arrivals: list[tuple[Value, Value]]) -> Backward:
@@ -139,7 +134,7 @@ class Node:
         )
 
     def _differentiate(
-        self, layouts: Sequence[Layout | None], liberties: Liberties, create_graph: bool
+        self, layouts: Sequence[Layout | None], private: Collection[Value], create_graph: bool
     ) -> tuple[list[Value], list[tuple[Value, Value]]]:
         """The incoming gradients, and each gradient with the input that it goes to, in the order of their arrival."""
         tracer = self._traced.tracer.for_backward()
@@ -154,7 +149,7 @@ class Node:
         incoming = [*seeds.values()]
         # An earlier gradient for each input shows which ones autograd adds to it.
         for value in self.inputs:
-            if value not in liberties.merged:
+            if value not in private:
                 seeds[value] = given(value, contiguous(value))
         with _lock, torch._C._DisableAutocast(), tracer:
             found = torch.autograd.grad(
@@ -171,20 +166,7 @@ class Node:
             if total is not None
             for arrival in _addends(value, tracer.value(total), seeds.get(value))
         ]
-        return incoming, [
-            (value, _packed(gradient, tracer) if value in liberties.packed else gradient)
-            for _, value, gradient in sorted(arrivals, key=lambda each: each[0])
-        ]
-
-
-def _packed(gradient: Value, tracer: Tracer) -> Value:
-    """The copy that `reshape` would make to join the last two dimensions, if it would make one."""
-    probe = gradient.probe
-    is_joined = probe.stride(-2) == probe.shape[-1] * probe.stride(-1)
-    if is_joined or 1 in probe.shape[-2:]:  # a dimension of size 1 joins any other
-        return gradient
-    with tracer:
-        return tracer.value(probe.clone(memory_format=torch.contiguous_format))
+        return incoming, [(value, gradient) for _, value, gradient in sorted(arrivals, key=lambda each: each[0])]
 
 
 def contiguous(value: Value) -> Layout:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from itertools import compress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,17 +14,17 @@ from torch import Tensor
 from ..errors import Declined, NotNow, declining
 from ..isolation import isolated
 from ..modes import never_compiled, without_modes
-from ..program.gradients import Backward, Liberties, Node, contiguous
+from ..program.gradients import Backward, Node, contiguous
 from ..program.graph import Value
 from ..program.probes import Layout, Scale
 from .operands import interception, is_aligned, matcher, modes, signature
 from .planner import Options, Placement, Planner
-from .privacy import Heads, Life, nodes_made
 from .shortcut import Operands
 
 MOST_PLANS = 16  # for one node at one shape: the layouts of its gradients
-LEAST_PACKED_BYTES = 8 << 20  # below this, the checks cost more than the copy that they save
 BY_TORCH = "plain PyTorch backward: "
+
+_nodes_made: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 class TracedNode:
@@ -34,22 +34,19 @@ class TracedNode:
         self.node = node
         self.usual = node.usual, Planner(node.usual.work)
         usual_layouts = (contiguous(node.result), *[None] * (len(node.outputs) - 1))
-        self._known = {(usual_layouts, Liberties(), False): self.usual}
+        self._known = {(usual_layouts, frozenset[Value](), False): self.usual}
         # As a sum does: each edge gets the very gradient that came in.
         self.passes_on = len(node.outputs) == 1 and node.usual.work.results == node.usual.work.given[-1:]
-        # An input that is saved lives on, so it is never known to be private.
-        unsaved = [each for each in node.inputs if each not in node.saved and not self.passes_on]
-        self.may_be_merged = [each for each in unsaved if node.edges.count(each) > 1]
-        # Heads lie apart only in the layout that attention takes: batch, head, position, column.
-        self.may_be_packed = [each for each in unsaved if node.edges.count(each) == 1 and each.probe.ndim > 3]
+        # These get several gradients each. One that is saved lives on, so it is never known to be private.
+        self.may_be_private = [each for each in node.inputs if node.edges.count(each) > 1 and each not in node.saved]
 
     def backward(
-        self, layouts: tuple[Layout | None, ...], liberties: Liberties, create_graph: bool
+        self, layouts: tuple[Layout | None, ...], private: frozenset[Value], create_graph: bool
     ) -> tuple[Backward, Planner]:
-        key = layouts, liberties, create_graph
+        key = layouts, private, create_graph
         if key not in self._known:
             with without_modes(), isolated(self.node.result.probe.device), declining("autograd could not be traced"):
-                traced = self.node.backward(layouts, liberties, create_graph)
+                traced = self.node.backward(layouts, private, create_graph)
             self._known[key] = traced, Planner(traced.work)
         return self._known[key]
 
@@ -91,21 +88,40 @@ class Attacher:
     def __call__(self, operands: Operands, written: Operands, calls: Counter[str]) -> Any:
         tensors, ends = [*operands, *written], list[int]()
         for node in self._nodes:
-            lives = [Life(tensors[index], operands, ends) for index in node.may_be_merged]
-            heads = [Heads(tensors[index], operands, ends) for index in node.may_be_packed]
-            outputs = _apply((node, tensors, lives, heads, calls), *[tensors[index] for index in node.edges])
+            lives = [_Life(tensors[index], operands, ends) for index in node.may_be_private]
+            outputs = _apply((node, tensors, lives, calls), *[tensors[index] for index in node.edges])
             tensors[node.outputs[0]] = outputs[0]
-        ends.append(nodes_made())
+        ends.append(_nodes_made())
         first = len(operands)
         return tensors[first] if self._result_count is None else tuple(tensors[first : first + self._result_count])
+
+
+class _Life:
+    """Finds out whether an input is private: gone before anything else was computed that needs gradients.
+
+    Nothing later can then have used it, so no gradient reaches it ahead of ours.
+    """
+
+    def __init__(self, tensor: Tensor, operands: Operands, ends: list[int]) -> None:
+        self._ends, self._deaths = ends, list[int]()
+        if sum(each is tensor for each in operands) == 1:
+            self._reference = weakref.ref(tensor, partial(_note_death, self._deaths))
+
+    @property
+    def was_private(self) -> bool:
+        return self._deaths == self._ends
+
+
+def _note_death(deaths: list[int], reference: Any) -> None:
+    deaths.append(_nodes_made())
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[_PlannedNode, list[Tensor], list[Life], list[Heads], Counter[str]], *edges: Tensor
+        ctx: Any, call: tuple[_PlannedNode, list[Tensor], list[_Life], Counter[str]], *edges: Tensor
     ) -> Operands:
-        ctx.node, tensors, ctx.lives, ctx.heads, ctx.calls = call
+        ctx.node, tensors, ctx.lives, ctx.calls = call
         ctx.set_materialize_grads(False)
         # Autograd forbids changing an output in place if it is a view.
         for index in ctx.node.outputs:
@@ -116,8 +132,8 @@ class _Function(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        allowed = [life.was_private for life in ctx.lives], [each.may_be_packed for each in ctx.heads]
-        return None, *ctx.node.backward(ctx.saved_tensors, grads, ctx.node.liberties(*allowed), ctx.calls)
+        private = tuple([life.was_private for life in ctx.lives])
+        return None, *ctx.node.backward(ctx.saved_tensors, grads, private, ctx.calls)
 
 
 # Without what `_Function.apply` does first for torch.func, under which no kernel runs.
@@ -129,40 +145,30 @@ class _PlannedNode:
 
     def __init__(self, traced: TracedNode, known: Sequence[Value], scale: Scale, options: Options) -> None:
         node = traced.node
-        self._worth_packing = [
-            each
-            for each in traced.may_be_packed
-            if math.prod(scale.grow_all(each.probe.shape)) * each.probe.itemsize >= LEAST_PACKED_BYTES
-        ]
-        self.edges, self.outputs, self.saved, self.may_be_merged, self.may_be_packed = (
+        self.edges, self.outputs, self.saved, self.may_be_private = (
             [known.index(value) for value in values]
-            for values in (node.edges, node.outputs, node.saved, traced.may_be_merged, self._worth_packing)
+            for values in (node.edges, node.outputs, node.saved, traced.may_be_private)
         )
         self._traced, self._scale, self._options = traced, scale, options
         self._plans: dict[Hashable, _BackwardPlan] = {}
         self._first: tuple[Hashable, Callable[..., bool], _BackwardPlan] | None = None  # found faster than by its key
 
-    def liberties(self, merges: list[bool], packs: list[bool]) -> Liberties:
-        return Liberties(
-            tuple(compress(self._traced.may_be_merged, merges)), tuple(compress(self._worth_packing, packs))
-        )
-
     def backward(
-        self, saved: Operands, grads: tuple[Tensor | None, ...], liberties: Liberties, calls: Counter[str]
+        self, saved: Operands, grads: tuple[Tensor | None, ...], private: tuple[bool, ...], calls: Counter[str]
     ) -> list[Tensor | None]:
         if self._traced.passes_on:
             return [grads[0]] * len(self.edges)
         tensors = saved + tuple([grad for grad in grads if grad is not None])
         if len(tensors) == len(saved):
             return [None] * len(self.edges)
-        situation, first = (modes(), liberties, *[grad is None for grad in grads]), self._first
+        situation, first = (modes(), private, *[grad is None for grad in grads]), self._first
         if first and first[0] == situation and first[1](*tensors) and all(map(is_aligned, tensors)):
             plan = first[2]
         elif reason := interception(tensors):
-            plan = self._plan(tensors, grads, liberties, reason)
+            plan = self._plan(tensors, grads, private, reason)
         else:
             key = (situation, *map(signature, tensors))
-            plan = self._plans.get(key) or self._plan(tensors, grads, liberties, None, key)
+            plan = self._plans.get(key) or self._plan(tensors, grads, private, None, key)
             if first is None and key in self._plans and all(map(is_aligned, tensors)):
                 self._first = situation, matcher(tensors), plan
         results = plan.run(tensors)
@@ -177,7 +183,7 @@ class _PlannedNode:
         self,
         tensors: Operands,
         grads: tuple[Tensor | None, ...],
-        liberties: Liberties,
+        private: tuple[bool, ...],
         reason: str | None,
         key: Hashable = None,
     ) -> _BackwardPlan:
@@ -195,8 +201,8 @@ class _PlannedNode:
             reason = "a saved tensor has come back with another dtype or shape"
         (backward, planner), runner = traced.usual, None
         try:
-            liberties = liberties._replace(packed=()) if reason else liberties  # without a kernel it saves no copy
-            backward, planner = traced.backward(layouts, liberties, create_graph)
+            merged = frozenset(value for value, merges in zip(traced.may_be_private, private, strict=True) if merges)
+            backward, planner = traced.backward(layouts, merged, create_graph)
             runner = None if reason else planner.runner(placement, self._options)
         except Declined as refusal:
             reason, key = str(refusal), None if isinstance(refusal, NotNow) else key
