@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from ..errors import Declined
 from .graph import Value, calls_between
@@ -16,7 +17,7 @@ from .schedule import Work
 from .spellings import STATISTIC_CALLS
 from .trace import Trace
 
-_lock = threading.RLock()  # autograd walks the one graph of a trace's probes
+Edge = tuple[Any, int]  # one of autograd's nodes, and which of its incoming gradients
 
 
 class Backward(NamedTuple):
@@ -137,55 +138,70 @@ class Node:
         self, layouts: Sequence[Layout | None], private: Collection[Value], create_graph: bool
     ) -> tuple[list[Value], list[tuple[Value, Value]]]:
         """The incoming gradients, and each gradient with the input that it goes to, in the order of their arrival."""
-        tracer = self._traced.tracer.for_backward()
-
-        def given(value: Value, layout: Layout) -> Value:
-            return tracer.given(seeded(layout, value.probe.dtype, value.probe.device, 100 + len(seeds)))
-
-        seeds: dict[Value, Value] = {}
+        tracer, seeds = self._traced.tracer.for_backward(), dict[Edge, Tensor]()
         for value, layout in zip(self.outputs, layouts, strict=True):
             if layout is not None:
-                seeds[value] = given(value, layout)
-        incoming = [*seeds.values()]
-        # An earlier gradient for each input shows which ones autograd adds to it.
-        for value in self.inputs:
-            if value not in private:
-                seeds[value] = given(value, contiguous(value))
-        with _lock, torch._C._DisableAutocast(), tracer:
-            found = torch.autograd.grad(
-                [each.probe for each in seeds],
-                [each.probe for each in self.inputs],
-                [each.probe for each in seeds.values()],
-                retain_graph=True,
-                create_graph=create_graph,
-                allow_unused=True,
-            )
-        arrivals = [
-            arrival
-            for value, total in zip(self.inputs, found, strict=True)
-            if total is not None
-            for arrival in _addends(value, tracer.value(total), seeds.get(value))
-        ]
-        return incoming, [(value, gradient) for _, value, gradient in sorted(arrivals, key=lambda each: each[0])]
+                seeds[_edge(value)] = seeded(layout, value.probe.dtype, value.probe.device, 100 + len(seeds))
+        incoming, inputs = [*map(tracer.given, seeds.values())], {_edge(value): value for value in self.inputs}
+        arrivals: list[tuple[Value, Value]] = []
+        sums: dict[Value, Tensor] = {}
+
+        def differentiate() -> None:
+            with torch._C._DisableAutocast(), torch.set_grad_enabled(create_graph), tracer:
+                for edge, gradient in _backpropagate(seeds, inputs):
+                    if (value := inputs[edge]) in private:
+                        sums[value] = sums[value] + gradient if value in sums else gradient
+                    else:
+                        arrivals.append((value, tracer.value(gradient)))
+
+        _with_all_gradients_wanted(differentiate)
+        return incoming, [(value, tracer.value(total)) for value, total in sums.items()] + arrivals
+
+
+def _with_all_gradients_wanted(work: Callable[[], None]) -> None:
+    """Inside the caller's `autograd.grad`, a node leaves out the gradients which that pass does not need: all of ours.
+
+    So there the work runs in a hook of a plain backward pass of its own.
+    """
+    if torch._C._current_graph_task_id() < 0:
+        work()
+        return
+    leaf = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+    leaf.register_hook(lambda gradient: work())
+    leaf.backward()
+
+
+def _edge(value: Value) -> Edge:
+    return get_gradient_edge(value.probe)[:2]
+
+
+def _backpropagate(seeds: Mapping[Edge, Tensor], ends: Collection[Edge]) -> Iterator[tuple[Edge, Tensor]]:
+    """Calls autograd's nodes as its engine would, and yields each gradient that reaches one of the ends.
+
+    The engine itself would start a thread for each GPU, and a process that is forked after that cannot use autograd.
+    """
+    waiting = dict(seeds)
+    while waiting:
+        node = max((node for node, _ in waiting), key=lambda node: node._sequence_nr())  # the latest goes first
+        made = node(*[waiting.pop((node, place), None) for place in range(len(node._input_metadata))])
+        outgoing = zip(node.next_functions, made if isinstance(made, tuple) else (made,), strict=True)
+        for edge, gradient in [(edge, _fitted(each, edge)) for edge, each in outgoing if edge[0] and each is not None]:
+            if edge in ends:
+                yield edge, gradient
+            else:
+                waiting[edge] = waiting[edge] + gradient if edge in waiting else gradient
+
+
+def _fitted(gradient: Tensor, edge: Edge) -> Tensor:
+    """Undoes broadcasting, and then type promotion."""
+    node, place = edge
+    wanted = node._input_metadata[place]
+    return gradient.sum_to_size(wanted.shape).to(wanted.dtype)
 
 
 def contiguous(value: Value) -> Layout:
     shape = tuple(value.probe.shape)
     return Layout(shape, tuple(torch.Size(shape[dim + 1 :]).numel() for dim in range(len(shape))))
-
-
-def _addends(value: Value, total: Value, earlier: Value | None) -> Iterator[tuple[int, Value, Value]]:
-    """Takes `(earlier + a) + b` apart, noting when each was added."""
-    if earlier is None:
-        yield 0, value, total
-    while earlier is not None and total is not earlier:
-        call = total.call
-        if call is None or call.name != "add" or len(call.inputs) != 2:
-            raise Declined(f"gradients are needed, and torch {torch.__version__} adds them up in an unknown way")
-        total, gradient = call.inputs
-        if gradient is earlier or any(earlier in each.inputs for each in calls_between((), [gradient])):
-            total, gradient = gradient, total
-        yield call.number, value, gradient
 
 
 def nodes_of(traced: Trace, copies: bool = True) -> list[Node]:

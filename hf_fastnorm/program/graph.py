@@ -97,13 +97,12 @@ class Tracer(ThreadLocalDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self._in_backward = False  # where anomaly detection may look at values
         self._known: dict[int, tuple[Tensor, Value]] = {}  # holds the tensors, so that their ids stay theirs
 
     def for_backward(self) -> Tracer:
         """One that goes on from here, and leaves this one as it is."""
         branch = Tracer()
-        branch.calls, branch._known, branch._in_backward = self.calls.copy(), self._known.copy(), True
+        branch.calls, branch._known = self.calls.copy(), self._known.copy()
         return branch
 
     @property
@@ -139,7 +138,7 @@ class Tracer(ThreadLocalDispatchMode):
             raise Declined(f"it draws random numbers ({name})")
         if func.namespace != "aten":
             raise Declined(f"it calls {func.namespace}::{name}")
-        if name in ("_local_scalar_dense", "equal", "is_nonzero") and not self._in_backward:
+        if name in ("_local_scalar_dense", "equal", "is_nonzero"):
             raise Declined("what it does depends on the values in its input")
 
         fill = name.removeprefix("new_").removesuffix("_like")
