@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from ...errors import raise_if_foreign
 from ...recompiling import ast_lock, cells_of, clone, definition_of, recompiled
 from ...runtime.guard import Check, Guard, Read, Step
 from .find import Found, Targets, find_regions, narrowed
@@ -82,9 +83,13 @@ def _rewritten_copy(layers: list[_Layer], targets: Targets, bind: Bind) -> tuple
     if not layers or layers[-1].wrapped is not None or not all(each.holders for each in layers[:-1]):
         return None
     *wrappers, innermost = layers
-    if (rebuilt := _rewritten_code(innermost.function, targets)) is None:
+    try:
+        if (rebuilt := _rewritten_code(innermost.function, targets)) is None:
+            return None
+        bound = bind(rebuilt[1], innermost.function)
+    except RecursionError as error:  # as on a sum of hundreds of terms, each one level deeper in the tree
+        raise_if_foreign(error)
         return None
-    bound = bind(rebuilt[1], innermost.function)
     inner = clone(innermost.function, rebuilt[0], {name: CellType(value) for name, value in bound.items()})
     # Applying a decorator again could have effects, so its wrapper is copied around the new function instead.
     for function, _, holders in reversed(wrappers):
