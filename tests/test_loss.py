@@ -224,51 +224,53 @@ def test_a_bad_label_on_a_gpu_trips_torchs_assertion(function, label):
     assert "device-side assert" in run_python(code)
 
 
-def gradient_and_address(logits, target, keep=lambda each: None, **backward):
-    """Also says whether the gradient took the logits' memory."""
-    leaf, seen = logits.clone().requires_grad_(), []
+def differentiate_after(keep, logits, target, **backward):
+    """`keep` is given the logits between the two passes."""
+    leaf = logits.clone().requires_grad_()
     made = leaf * 1
-    address = made.data_ptr()
-    made.register_hook(lambda grad: seen.append(grad.data_ptr()))
     result, kept = ops.cross_entropy(made, target), keep(made)
     del made
     result.backward(**backward)
-    return leaf, result, kept, seen[0] == address
+    return leaf, result, kept
 
 
-def test_the_gradient_overwrites_logits_only_if_nobody_could_tell(device):
+def test_the_gradient_overwrites_nothing_that_is_still_needed(device):
     logits, target = sample(device=device)
     reference = logits.clone().requires_grad_()
     eager_cross_entropy(reference, target).backward()
 
-    leaf, _, _, overwritten = gradient_and_address(logits, target)
-    assert overwritten == (device == "cpu")  # a GPU writes it over a copy of its own
-    assert_same(leaf.grad, reference.grad)
     keepers = [lambda x: x, lambda x: x.detach(), lambda x: x.data[3:], lambda x: x.detach()._lazy_clone()]
     for keep in keepers:
-        leaf, _, kept, overwritten = gradient_and_address(logits, target, keep)
-        assert not overwritten
+        leaf, _, kept = differentiate_after(keep, logits, target)
         assert_same((leaf.grad, kept), (reference.grad, logits[-len(kept) :]))
 
-    leaf, result, _, overwritten = gradient_and_address(logits, target, retain_graph=True)
-    assert not overwritten or device == "cuda"  # there the logits are freed, and their address may be used again
+    leaf, result, _ = differentiate_after(lambda x: None, logits, target, retain_graph=True)
     result.backward()
     assert_same(leaf.grad, reference.grad * 2)
     with pytest.raises(RuntimeError, match="second time"):
         result.backward()
 
 
+EDITS = [
+    lambda x: x.div_(3),
+    lambda x: x.data.zero_(),
+    lambda x: x.detach()[:, 3].fill_(9),
+    lambda x: x.untyped_storage().resize_(0),
+    lambda x: (x.untyped_storage().resize_(2 * x.nbytes), x.detach().add_(1)),
+]
+
+
 @pytest.mark.parametrize(
     "device, on_side_stream",
     [("cpu", False), *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in (False, True))],
 )
-@pytest.mark.parametrize("edit", [lambda x: x.div_(3), lambda x: x.data.zero_(), lambda x: x.detach()[:, 3].fill_(9)])
+@pytest.mark.parametrize("edit", EDITS)
 def test_logits_may_be_edited_before_the_backward_pass(edit, on_side_stream, device):
     logits, target = sample(device=device)
     with torch.cuda.stream(torch.cuda.Stream()) if on_side_stream else contextlib.nullcontext():
         if on_side_stream:
             torch.cuda.synchronize()
-        leaf, _, _, _ = gradient_and_address(logits, target, edit)
+        leaf, _, _ = differentiate_after(edit, logits, target)
         logits.requires_grad_()
         eager_cross_entropy(logits, target).backward()
         assert_same(leaf.grad, logits.grad)
@@ -299,12 +301,8 @@ def test_two_losses_share_the_logits(device):
     assert_same(both(ops.cross_entropy, ops.token_log_probs), both(eager_cross_entropy, eager_log_probs))
 
 
-def test_saved_tensor_hooks_keep_what_they_were_given(device):
+def test_saved_tensors_may_be_offloaded(device):
     logits, target = sample(device=device)
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.detach()) or kept[-1], lambda x: x):
-        check(ops.cross_entropy, eager_cross_entropy, logits, target, way(device))
-    assert_same(kept[0], logits)
     with torch.autograd.graph.save_on_cpu():
         check(ops.cross_entropy, eager_cross_entropy, logits, target, way(device))
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import transformers
 from support import all_calls, assert_same, randomise_norms, tokens, with_patched_copy
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, Trainer, TrainingArguments
@@ -320,16 +321,14 @@ def test_no_float32_copy_of_the_logits_is_made(device):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bert"])
-def test_the_gradient_takes_the_memory_of_logits_that_are_dropped(model_type):
-    model, addresses = patch_model(language_model(model_type)), []
-
-    def watch(module, args, logits):
-        addresses.append(logits.data_ptr())
-        logits.register_hook(lambda grad: addresses.append(grad.data_ptr()))
-
-    model.get_output_embeddings().register_forward_hook(watch)
-    model(tokens(), labels=tokens()).loss.backward()
-    assert addresses[0] == addresses[1]
+def test_logits_that_are_dropped_are_freed_before_the_backward_pass(model_type):
+    model, memories = patch_model(language_model(model_type)), []
+    head = model.get_output_embeddings()
+    head.register_forward_hook(lambda module, args, logits: memories.append(StorageWeakRef(logits.untyped_storage())))
+    loss = model(tokens(), labels=tokens()).loss
+    assert memories[0].expired()
+    loss.backward()
+    assert all_calls(model, "loss")["torch in pieces backward"] == 1
 
 
 def test_strict_raises_for_a_loss_that_is_not_served():

@@ -23,6 +23,9 @@ from ..runtime.operands import autocast_dtype, interception, why_not_plain
 from .picking import pick
 from .tally import Tally
 
+_nll_loss = torch.ops.aten.nll_loss_nd.default
+_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}  # as the operator numbers them
+
 
 @never_compiled
 def cross_entropy(
@@ -38,7 +41,7 @@ def cross_entropy(
         _require_rows(logits, target)
         if logits.ndim != 2:
             raise Declined("the logits are not a matrix of tokens by classes")
-        if type(ignore_index) is not int or reduction not in ("mean", "sum", "none"):
+        if type(ignore_index) is not int or type(reduction) is not str or reduction not in _REDUCTIONS:
             raise Declined("its ignore_index or reduction is unusual")
         _require_known_order(logits, dtype())
 
@@ -48,7 +51,9 @@ def cross_entropy(
         # A good label becomes column 0, so that cannot be the ignored one. A bad label stays bad.
         ignored = ignore_index or 1
         columns = _to_first_column(target, logits).masked_fill(target == ignore_index, ignored)
-        return F.nll_loss(pick(logits, target, dtype(), tally), columns, ignore_index=ignored, reduction=reduction)
+        # Stock's cross-entropy never passes through `F.nll_loss`, which a program may have replaced.
+        loss: Tensor = _nll_loss(pick(logits, target, dtype(), tally), columns, None, _REDUCTIONS[reduction], ignored)
+        return loss
 
 
 @never_compiled
@@ -71,8 +76,7 @@ def _to_first_column(target: Tensor, logits: Tensor) -> Tensor:
 
 
 def require_plain(tensor: Tensor) -> None:
-    # Logits that another loss shares are plain, and looking at their address would copy them.
-    if reason := interception(()) or (not _is_copy_on_write(tensor) and why_not_plain(tensor)):
+    if reason := interception(()) or why_not_plain(tensor):
         raise Declined(reason)
 
 
@@ -89,11 +93,6 @@ def _require_rows(logits: Tensor, target: Tensor) -> None:
         raise Declined("the target is not one int64 label for each row, on the logits' device")
     if not logits.numel() or logits.shape[-1] < 2:
         raise Declined("there are no rows, or fewer than two classes")
-
-
-def _is_copy_on_write(tensor: Tensor) -> bool:
-    is_dense = type(tensor) is Tensor and torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_neg())
-    return is_dense and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def _require_known_order(logits: Tensor, dtype: torch.dtype) -> None:

@@ -15,7 +15,7 @@ from ..modes import never_compiled
 from ..runtime.autograd import BY_TORCH
 from ..runtime.checkpoints import saving_hooks
 from ..runtime.operands import interception, needs_gradients
-from . import pieces, snapshot
+from . import pieces
 from .tally import Tally
 
 IN_PIECES = "torch in pieces"
@@ -61,11 +61,11 @@ class _Pick(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, way: _Way) -> tuple[Tensor, Tensor]:
+        # Stock saves the log-probabilities, so a program may edit its logits. The gradient later overwrites this copy.
+        values = torch.empty_like(logits, memory_format=torch.contiguous_format)
         if way.kernels is None:
-            picked, statistics = pieces.forward(logits, targets, way.dtype), None
-            values, ctx.sharer = snapshot.take(logits)
+            picked, statistics = pieces.forward(values.copy_(logits), targets, way.dtype), None
         else:  # the kernel reads the logits anyway, so it writes the copy
-            values, ctx.sharer = snapshot.unfilled(logits)
             picked, statistics = way.kernels.forward(logits, targets, values)
         link = logits.new_empty_strided(logits.shape, (0,) * logits.ndim)
         ctx.way = way
@@ -91,8 +91,7 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
             _Linked.apply(link, logits) if torch.is_grad_enabled() else logits, targets, grad
         )
 
-    is_ours = ctx.sharer() is None and not is_hooked and not _keeps_graph()
-    overwrites = is_ours and logits.is_contiguous()
+    overwrites = not is_hooked and not _keeps_graph()
     result: Tensor = logits if overwrites else torch.empty_like(logits, memory_format=torch.contiguous_format)
     if kernels and log_softmax.can_read(logits):
         calls[f"{cuda.NAME} backward"] += 1

@@ -52,7 +52,7 @@ def _may_be_logits(value: object) -> bool:
 
 def _require_known(function: Any, logits: Tensor | None) -> None:
     """Other people's code could tell the stand-in from a tensor, or hand it to a kernel of its own."""
-    if not home_of(F.cross_entropy).startswith("torch.nn."):
+    if not home_of(F.cross_entropy).startswith("torch.nn.") or not inspect.isbuiltin(torch._C._nn.cross_entropy_loss):
         raise Declined("something has replaced F.cross_entropy")
     if isinstance(function, nn.Module):
         if type(function) is not nn.CrossEntropyLoss:
@@ -142,7 +142,8 @@ class Deferred(Tensor):
         bound.apply_defaults()
         given, tally = bound.arguments, self.call.tally
         self.call.is_counted = True
-        if any(given[name] is not None for name in ("weight", "size_average", "reduce")) or given["label_smoothing"]:
+        is_smoothed = type(given["label_smoothing"]) not in (int, float) or given["label_smoothing"] != 0
+        if is_smoothed or any(given[name] is not None for name in ("weight", "size_average", "reduce")):
             tally.fall_back("it has class weights, label smoothing or deprecated arguments")
             return None
         return cross_entropy(
