@@ -176,9 +176,8 @@ def test_only_the_input_and_one_float_a_row_are_saved(device):
         learning(20, 256, dtype=torch.bfloat16, device=device),
         learning(256, dtype=torch.bfloat16, device=device),
     )
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        ops.rms_norm(x, weight)
+    output = ops.rms_norm(x, weight)
+    saved = output.grad_fn.saved_tensors
     assert [tensor.shape for tensor in saved if tensor is not x and tensor is not weight] == [(20, 1)]
 
 

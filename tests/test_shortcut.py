@@ -25,6 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hf_fastnorm import patch_model
 from hf_fastnorm.patching.patch import patch_of
+from hf_fastnorm.runtime.operands import matcher
 from hf_fastnorm.runtime.plans import FALLBACK
 from hf_fastnorm.runtime.region import Region
 
@@ -211,3 +212,21 @@ def test_tensors_without_sizes_or_strides_do_not_abort(extension):
     """
     printed = run_python(code, extension)
     assert "survived" in printed and ("cpu x" in printed) == extension
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_without_torchs_tensor_guards_calls_still_match(gradients, device, monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    stock, patched = with_patched_copy(randomise_norms(type("Unshared", (Norm,), {})()).to(device))
+    x, long_way, call = randn(4, 64, device=device), [], Region.call_the_long_way
+    monkeypatch.setattr(Region, "call_the_long_way", lambda *args: long_way.append(None) or call(*args))
+    with torch.set_grad_enabled(gradients):
+        for number, each in enumerate((x, x[:3], x.half(), x.repeat(1, 2)[:, :64]), start=1):
+            for _ in range(3):
+                assert_same(patched(each), stock(each))
+            assert len(long_way) == number
+    assert all_calls(patched) == {device: 12}
+    matches = matcher([x])
+    assert matches(x + 1) and not any(map(matches, (x.to_sparse(), x.to("meta"), nn.Parameter(x), x._neg_view())))
+    with torch.autocast(device):
+        assert not matches(x)

@@ -200,9 +200,8 @@ def test_a_fused_sum_that_is_edited_afterwards(device):
 @pytest.mark.parametrize(("make", "dtype"), [(LlamaRMSNorm, torch.float32), (nn.LayerNorm, torch.bfloat16)])
 def test_what_stock_saves_is_not_copied(make, dtype, device):
     norm, x = patch_model(make(64).to(device, dtype)), randn(5, 64, dtype=dtype, device=device).requires_grad_()
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        norm(x)
+    output = norm(x)
+    saved = output.grad_fn.saved_tensors
     assert {id(x), id(norm.weight)} <= {*map(id, saved)} and sum(each.shape == x.shape for each in saved) == 1
     assert_on_kernels(norm, device)
 

@@ -12,7 +12,7 @@ enum PlanField { kLabel, kRun, kAttach, kModes, kMatches, kPlanFields };
 
 bool is_tuple_of(PyObject* object, Py_ssize_t size) { return PyTuple_Check(object) && PyTuple_Size(object) == size; }
 
-constexpr Py_ssize_t kModeCount = 4;
+constexpr Py_ssize_t kModeCount = 7;
 using Modes = Owned[kModeCount];
 
 // If not, an error is set.

@@ -1,4 +1,4 @@
-"""Lets a checkpoint's recomputation take the path that its forward pass took.
+"""Saved-tensor hooks: which ones a kernel may run under, and how a checkpoint's recomputation takes its forward path.
 
 A kernel and the original code save different tensors, and `torch.utils.checkpoint` raises if the two passes differ.
 They would, whenever something keeps a kernel from running in only one of them: a FLOP counter, say.
@@ -13,7 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 NOT_IN_FORWARD = "it is recomputing a checkpoint whose forward pass ran no kernel here"
+UNKNOWN_HOOKS = "saved-tensor hooks are on, and would be given other tensors than stock saves"
 
+# Where the hooks come from that give a tensor back as it was: a checkpoint's, `save_on_cpu`'s, and the one that `check`
+# counts memory with.
+_LOSSLESS = ("torch.utils.checkpoint", "torch.autograd.graph", "hf_fastnorm.cli.work")
 _JOURNAL = "_fastnorm_journal"  # on a checkpoint's frame
 _autograd: Any = torch._C._autograd
 
@@ -40,6 +44,12 @@ class Entry(NamedTuple):
 def saving_hooks() -> tuple[Callable[..., Any], ...] | None:
     """The innermost saved-tensor hooks, if gradients are on. A checkpoint shows itself only by these."""
     return _autograd._top_saved_tensors_default_hooks(True) if torch.is_grad_enabled() else None
+
+
+def has_unknown_hooks() -> bool:
+    """Whether saved tensors might come back changed, as when they are compressed."""
+    hooks = saving_hooks()
+    return hooks is not None and any(getattr(hook, "__module__", None) not in _LOSSLESS for hook in hooks)
 
 
 def entry_for(decider: Hashable) -> Entry | None:

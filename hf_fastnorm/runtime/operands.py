@@ -15,7 +15,10 @@ from torch.utils._device import DeviceContext
 
 from ..backends import native
 from ..backends.interface import VECTOR_BYTES
+from ..errors import raise_if_foreign
 from ..program.probes import Scale
+from .checkpoints import UNKNOWN_HOOKS, has_unknown_hooks
+from .overrides import REGISTRY_PROBES, objection_to_overrides
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _has_autocast = cache(torch.amp.is_autocast_available)
@@ -25,12 +28,13 @@ MODE_PROBES: tuple[Callable[[], int], ...] = (
     partial(vars(forward_ad).__getitem__, "_current_level"),
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
+    *REGISTRY_PROBES,
 )
 
 
 def modes() -> tuple[int, ...]:
-    grad_enabled, forward_level, dispatch_modes, function_modes = MODE_PROBES
-    return grad_enabled(), forward_level(), dispatch_modes(), function_modes()
+    """The state of torch's that a plan is made under."""
+    return tuple([probe() for probe in MODE_PROBES])
 
 
 def needs_gradients(tensors: Sequence[Tensor]) -> bool:
@@ -43,7 +47,7 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def interception(tensors: Sequence[Any]) -> str | None:
-    """Why these operands are more than memory that a kernel may read, if they are."""
+    """Why something could tell a kernel from torch's own operators on these operands, or on any if none are given."""
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:
             return f"an operand is a {type(tensor).__name__}, not a plain tensor"
@@ -53,7 +57,9 @@ def interception(tensors: Sequence[Any]) -> str | None:
         return "gradients are switched on inside inference mode"
     if torch._C._is_tracing() or _len_torch_dispatch_stack() or not _function_modes_are_harmless():
         return "a tracer or a torch mode is watching the operations"
-    return next(filter(None, map(why_not_plain, tensors)), None)
+    if has_unknown_hooks() and (not tensors or needs_gradients(tensors)):
+        return UNKNOWN_HOOKS
+    return objection_to_overrides() or next(filter(None, map(why_not_plain, tensors)), None)
 
 
 def why_not_plain(tensor: Tensor) -> str | None:
@@ -77,7 +83,7 @@ def is_aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % VECTOR_BYTES == 0
 
 
-def signature(tensor: Tensor) -> Hashable:
+def signature(tensor: Tensor) -> tuple[Any, ...]:
     """Calls whose tensors have the same signatures share a plan."""
     return (
         type(tensor),
@@ -112,8 +118,9 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     try:
         guards: Any = torch._C._dynamo.guards.TensorGuards
         check = _without_exceptions(guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
-    except (AttributeError, TypeError):  # it is not public; without it every call goes by its signature
-        return lambda *tensors: False
+    except (AttributeError, TypeError) as error:  # it is not public
+        raise_if_foreign(error)
+        return partial(_matches_in_python, _description(tensors))
     device_type = tensors[0].device.type
     autocast = autocast_dtype(device_type)
     if autocast is None and not _len_torch_function_stack():
@@ -124,6 +131,16 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         and check(*tensors)
         and (autocast is None or torch.get_autocast_dtype(device_type) == autocast)
     )
+
+
+def _matches_in_python(expected: Hashable, *tensors: Tensor) -> bool:
+    return interception(tensors) is None and _description(tensors) == expected
+
+
+def _description(tensors: Sequence[Tensor]) -> Hashable:
+    """Like `TensorGuards`, it tells one tensor that is given twice from two that are alike."""
+    layouts = tuple(signature(each)[:-1] for each in tensors)
+    return layouts, len({*map(id, tensors)}), torch.is_inference_mode_enabled(), autocast_dtype(tensors[0].device.type)
 
 
 def _without_exceptions(check: Callable[..., bool]) -> Callable[..., bool]:
