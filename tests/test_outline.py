@@ -119,7 +119,6 @@ FUSED = [
     one_expression,
     several_statements,
     input_rebound_between,
-    effects_between,
     random_numbers_between,
     in_branches,
     as_keyword_and_beside_stars,
@@ -267,6 +266,7 @@ def three_consumers_through_an_identity(self, x):
 
 
 MAYBE_FUSED = [
+    effects_between,
     read_later,
     read_after_a_branch,
     read_in_the_next_round,
@@ -393,12 +393,12 @@ def test_an_activation_does_not_wait_for_an_edit_of_its_input(forward):
 def test_hooks_fire_in_their_order(forward, device):
     original, patched = blocks(forward, device)
     x = hidden_states(device)
-    for names in (["gate_proj", "up_proj", "down_proj"], ["act_fn"]):
+    for names in (["gate_proj", "down_proj"], ["act_fn"], ["up_proj"]):
         for block in (original, patched):
             for name in names:
                 block.get_submodule(name).register_forward_hook(lambda *_, block=block, name=name: block.note(name))
         assert_does_the_same(patched, original, x)
-    assert kernel_calls(patched, "activation", device) == (2, 2)
+    assert kernel_calls(patched, "activation", device) == (2, 4)
 
 
 def test_an_activation_that_draws_random_numbers_keeps_its_turn():

@@ -24,6 +24,7 @@ from ..runtime.shortcut import take_shortcut
 from . import hub
 from .candidates import runs_only_torchs_code
 from .losses import call_loss
+from .overtaking import objection_to_overtaking
 from .patch import STATE, WHOLE_FORWARD, Role
 from .survey import ANY_INPUT, known_call, survey_call
 from .syntax.adds import FUSED
@@ -81,6 +82,7 @@ RegionCall = tuple[Any, tuple[Any, ...], dict[str, Any], str | None]
 class Site:
     kind: str  # as in `fuse=`
     wording = Wording()
+    calls: tuple[str, ...] = ()  # the module's attributes whose work it takes over
 
     def region(self, module: nn.Module) -> Region | None:
         patch = None if is_dynamo_compiling() else module.__dict__.get(STATE)
@@ -89,7 +91,9 @@ class Site:
         region: Region | None = patch.regions.get(self)
         if region is None:
             wording = self.wording._replace(subject=f"the {self.kind} region in {type(module).__name__}")
-            region = patch.regions.setdefault(self, Region(self, patch.options, wording=wording))
+            # Guards hold classes, and a class may hold its module. So share them only where those are the same anyway.
+            likeness = self, type(module), *(type(module._modules.get(name)) for name in self.calls)
+            region = patch.regions.setdefault(self, Region(likeness, patch.options, wording=wording))
         return region
 
 
@@ -130,11 +134,9 @@ class LiftedSite(Site):
     """For code that syntax/outline.py has lifted into a function."""
 
     def __init__(self, lifted: Lifted, function: FunctionType, inner: Any) -> None:
-        self.kind = lifted.kind
-        self.calls = lifted.calls  # the module's attributes whose work it takes over
+        self.kind, self.calls, self._overtaking = lifted.kind, lifted.calls, lifted.overtaking
         self.wording, self.function, self._inner = _WORDINGS[lifted.kind], function, inner
         self._rotates = isinstance(inner, RotarySite)
-        self._quiet: dict[int, Any] = {}  # for each callee, the guard under which it was last seen to have no effects
 
     def __call__(self, module: nn.Module, called: Any, *leaves: Any) -> Any:
         """`called` is the function that the code ends by calling, if it does."""
@@ -162,34 +164,40 @@ class LiftedSite(Site):
         # Backward, the norms' sums would be over the rotation's pieces, which no program does.
         if (region := self.region(module)) is None or (self.kind == "rotary" and torch.is_grad_enabled()):
             return False
-        if (entry := checkpoints.entry_for(self)) is None:
-            return self._are_quiet(region, callees)
-        # The answer decides the order in which tensors are saved, so a recomputation must get the same one.
-        answer: bool = entry.read() if entry.is_binding else self._are_quiet(region, callees)
-        entry.write(answer)
-        return answer
-
-    def _are_quiet(self, region: Region, callees: tuple[Any, ...]) -> bool:
-        if (_len_torch_dispatch_stack() or _len_torch_function_stack()) and (reason := interception(())):
+        if (entry := checkpoints.entry_for(self)) is not None and entry.is_binding:
+            return bool(entry.read())
+        if reason := self._objection_to_waiting(region, module, callees):
             region.calls[self.wording.declined + reason] += 1
-            return False
-        for index, callee in enumerate(callees):
-            holds = self._quiet.get(index)
-            if holds is not None and holds(callee, _ONE_INPUT, _NO_KEYWORDS) is not None:
-                continue
-            if reason := self._objection(region, index, callee):
-                region.calls[self.wording.declined + reason] += 1
-                return False
-        return True
+        if (
+            entry is not None
+        ):  # the answer decides the order in which tensors are saved, so a recomputation must follow it
+            entry.write(not reason)
+        return not reason
 
-    def _objection(self, region: Region, index: int, callee: Any) -> str | None:
-        if reason := interception(()):
+    def _objection_to_waiting(self, region: Region, module: nn.Module, callees: tuple[Any, ...]) -> str | None:
+        is_watched = _len_torch_dispatch_stack() or _len_torch_function_stack() or checkpoints.has_unknown_hooks()
+        if is_watched and (reason := interception(())):
             return reason
-        if (survey := known_call(callee)) is None:
-            if not region.may_trace():
-                return CHANGES_TOO_OFTEN
-            region.traces += 1
-            survey = survey_call(callee)
-        if survey.objection is None:
-            self._quiet[index] = survey.guard.operands
-        return survey.objection
+        for path in self._overtaking:
+            if reason := objection_to_overtaking(path, module, self.function.__globals__):
+                return reason
+        for index, callee in enumerate(callees):
+            holds = region.callee_guards.get(index)
+            is_known = holds is not None and holds(callee, _ONE_INPUT, _NO_KEYWORDS) is not None
+            if not is_known and (reason := _objection_to_callee(region, index, callee)):
+                return reason
+        return None
+
+
+def _objection_to_callee(region: Region, index: int, callee: Any) -> str | None:
+    """None if calling it has no effects. The region then keeps the guard under which that holds."""
+    if reason := interception(()):
+        return reason
+    if (survey := known_call(callee)) is None:
+        if not region.may_trace():
+            return CHANGES_TOO_OFTEN
+        region.traces += 1
+        survey = survey_call(callee)
+    if survey.objection is None:
+        region.callee_guards[index] = survey.guard.operands
+    return survey.objection

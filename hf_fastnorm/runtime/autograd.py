@@ -104,16 +104,14 @@ class _Life:
 
     def __init__(self, tensor: Tensor, operands: Operands, ends: list[int]) -> None:
         self._ends, self._deaths = ends, list[int]()
-        if sum(each is tensor for each in operands) == 1:
-            self._reference = weakref.ref(tensor, partial(_note_death, self._deaths))
+        # A leaf is somebody's to keep, and `torch.utils.swap_tensors` refuses a weight that has a weak reference.
+        if not tensor.is_leaf and sum(each is tensor for each in operands) == 1:
+            # Its callback appends `_nodes_made()` without running any Python, where a signal's error would be lost.
+            self._reference = weakref.ref(tensor, partial(next, map(self._deaths.append, iter(_nodes_made, None))))
 
     @property
     def was_private(self) -> bool:
         return self._deaths == self._ends
-
-
-def _note_death(deaths: list[int], reference: Any) -> None:
-    deaths.append(_nodes_made())
 
 
 class _Function(torch.autograd.Function):

@@ -77,9 +77,11 @@ class Region:
         self.likeness, self.options, self._wording = likeness, options, wording
         self.calls: Counter[str] = Counter() if calls is None else calls  # by how they were served
         self.shortcut: Shortcut | None = None
-        self._pool = _pools.setdefault((likeness, options, wording), _Pool())
+        # A likeness names classes, and a class may hold its module. Guards tell apart what only hashes alike.
+        self._pool = _pools.setdefault((hash(likeness), options, wording), _Pool())
         self._recent: tuple[Plans, ...] = ()  # the newest first
         self.traces = 0
+        self.callee_guards: dict[int, Any] = {}  # for a site: under these, what its code calls has no effects
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], objection: str | None = None) -> Any:
         """What `function(*args, **kwargs)` gives, or None if the caller must run that."""

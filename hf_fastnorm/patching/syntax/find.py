@@ -50,6 +50,9 @@ class Lifted(NamedTuple):
     definition: ast.FunctionDef
     calls: tuple[str, ...]  # the attributes of the module that it calls
     inner: str | None  # the name of the site that it ends with, if it does
+    overtaking: tuple[
+        tuple[str, ...], ...
+    ]  # callees that run ahead of it, as dotted names. The module's start with "".
 
 
 class Found(NamedTuple):
@@ -148,7 +151,9 @@ class _Finder(ast.NodeTransformer):
         called = (node.func for node in outlined.operations if isinstance(node, ast.Call))
         given = found.root.args[2:3] if found.inner == FUSED and isinstance(found.root, ast.Call) else []
         attributes = tuple(filter(None, map(self._attribute, (*called, *given))))
-        self.lifted[name] = Lifted(found.kind, outlined.definition, attributes, found.inner)
+        dotted = (ast.unparse(each).split(".") for each in outlined.overtaking)
+        overtaking = [("" if root == self._scope.receiver else root, *rest) for root, *rest in dotted]
+        self.lifted[name] = Lifted(found.kind, outlined.definition, attributes, found.inner, tuple(overtaking))
 
         def call(function: ast.expr, *arguments: ast.expr) -> ast.expr:
             receiver = ast.Name(self._scope.receiver, ast.Load())

@@ -9,7 +9,7 @@
 
 What is lifted is "light": arithmetic, and the calls that a `Grammar` names. All else is a "leaf", which stays where it
 is and becomes an argument. Where a light call would now run after a leaf that it used to precede, it may wait only if
-it has no effects, and that is asked each time.
+it has no effects, and if the calls that overtake it are known to change nothing. Both are asked each time.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
+
+from torch import Tensor
 
 from .trees import copied
 
@@ -26,6 +28,7 @@ _INERT = (ast.Name, ast.Attribute, ast.Constant, ast.Tuple, ast.expr_context, as
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div)
 _TORCH = ("torch", "F", "nn", "functional")
 _METADATA = ("shape", "size", "ndim", "dim", "dtype", "device")
+_TENSOR_METHODS = {name for name in dir(Tensor) if "hook" not in name} - {"backward"}
 
 
 class Grammar(NamedTuple):
@@ -51,6 +54,7 @@ class Outlined(NamedTuple):
     callees: list[ast.expr]
     operations: list[ast.expr]
     waits: bool  # a light call now runs after something that may have effects
+    overtaking: list[ast.expr]  # what is called meanwhile: globals, and attributes of the receiver
 
 
 def dotted_root(node: ast.AST) -> str | None:
@@ -151,7 +155,7 @@ class Outliner:
         if lifting.is_unsafe:
             return None
         parts = lifting.prelude, lifting.leaves, lifting.temporaries, lifting.callees, lifting.operations
-        return Outlined(definition, start, *parts, lifting.waits)
+        return Outlined(definition, start, *parts, lifting.waits, lifting.overtaking)
 
     def _feeding(
         self, statements: Sequence[ast.stmt], root: ast.expr, operands: list[ast.expr], following: Sequence[ast.stmt]
@@ -197,6 +201,7 @@ class _Lifting:
         self.temporaries: list[str] = []
         self.callees: list[ast.expr] = []
         self.operations: list[ast.expr] = []
+        self.overtaking: list[ast.expr] = []
         self.is_early, self.waits, self.is_unsafe = True, False, False
         self._body: list[ast.stmt] = []
         self._inside: dict[str, str] = {}  # what the lifted function calls each variable
@@ -273,6 +278,11 @@ class _Lifting:
                 at_risk = at_risk | more
             self.is_unsafe |= any(_is_read(each) and ast.unparse(each) in at_risk for each in used)
             self.is_unsafe |= _works_in_place(staying)
+            for callee in (each.func for each in used if isinstance(each, ast.Call)):
+                if self._outliner.is_fixed(callee):
+                    self.overtaking.append(callee)
+                else:  # only a tensor's method is known without looking at the callee
+                    self.is_unsafe |= not (isinstance(callee, ast.Attribute) and callee.attr in _TENSOR_METHODS)
 
 
 def _beside(node: ast.AST, root: ast.expr) -> Iterator[ast.AST]:
