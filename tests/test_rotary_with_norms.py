@@ -126,15 +126,15 @@ def test_with_gradients_the_norms_run_by_themselves(device):
     [
         ({"fuse": ["norm"]}, {}, {"cpu": 2}),
         ({"fuse": ["rotary"]}, {"cpu": 1}, {}),
-        ({"exclude": ["k_norm"]}, {"cpu": 1, "norms not fused": 1}, {"cpu": 1}),
+        ({"exclude": ["k_norm"]}, {"cpu": 1, "norms not fused": 1}, {"cpu": 1, "norms not fused": 1}),
         ({"exclude": ["?_norm"]}, {"cpu": 1}, {}),
     ],
 )
 def test_only_what_is_asked_for_joins_the_kernel(options, rotary, norms, no_grad):
     original, patched, inputs = attention(**options)
     assert_same(patched(*inputs), original(*inputs))
-    served = {label.partition(":")[0]: count for label, count in all_calls(patched, "rotary").items()}
-    assert (served, all_calls(patched, "norm")) == (rotary, norms)
+    for kind, expected in (("rotary", rotary), ("norm", norms)):
+        assert {label.partition(":")[0]: count for label, count in all_calls(patched, kind).items()} == expected
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
