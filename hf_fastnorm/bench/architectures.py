@@ -49,5 +49,12 @@ def random_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
+def with_lora(model: Any) -> Any:
+    """With random adapters of rank 16 on all its linear layers."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    return inject_adapter_in_model(LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False), model)
+
+
 def random_tokens(batch: int, length: int, device: torch.device) -> torch.Tensor:
     return torch.randint(1000, 20000, (batch, length), generator=torch.Generator().manual_seed(0)).to(device)

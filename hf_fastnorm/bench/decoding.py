@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import patch_model, report
 from . import peers
-from .architectures import random_tokens
+from .architectures import random_tokens, with_lora
 from .models import generate, new_model, shared_model, static_decoding
 from .operations import Cases
 from .timing import OURS, STOCK, Case, Entries, Work, measure, measure_from_cold, time_in_turn, wall_clock
@@ -66,10 +66,19 @@ def _decoding(load: Callable[[], Any], batch: int, device: torch.device, compile
 
 
 def _with_lora(name: str, device: torch.device) -> Any:
-    from peft import LoraConfig, inject_adapter_in_model
+    return with_lora(new_model(name, device)).eval()
 
-    config = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-    return inject_adapter_in_model(config, new_model(name, device)).eval()
+
+def _with_hooks(name: str, device: torch.device) -> Any:
+    """Each layer keeps the last output of its MLP's last projection, as a probe of activations does."""
+    model, kept = new_model(name, device), {}
+
+    def keep(module: Any, inputs: Any, output: Tensor) -> None:
+        kept[module] = output
+
+    for layer in model.model.layers:
+        layer.mlp.down_proj.register_forward_hook(keep)
+    return model
 
 
 def _unseen_lengths(name: str, device: torch.device) -> Entries:
@@ -136,6 +145,8 @@ def decoding_cases(device: torch.device) -> Cases:
         yield f"qwen3-0.6b, unseen lengths, {NEW_TOKENS} tokens", partial(_unseen_lengths, "qwen3-0.6b", device)
         load = partial(new_model, "granite-3.1-1b-a400m", device)
         yield f"granite-3.1-1b-a400m (experts), {tokens}", partial(_decoding, load, 1, device, False)
+        load = partial(_with_hooks, "qwen3-0.6b", device)
+        yield f"qwen3-0.6b with a hook in each layer, {tokens}", partial(_decoding, load, 1, device, False)
         if importlib.util.find_spec("peft"):
             load = partial(_with_lora, "qwen3-0.6b", device)
             yield f"qwen3-0.6b with LoRA, {tokens}", partial(_decoding, load, 1, device, False)
@@ -144,6 +155,8 @@ def decoding_cases(device: torch.device) -> Cases:
             load = partial(new_model, "smollm2-135m", device, dtype)
             title = f"smollm2-135m in {str(dtype).removeprefix('torch.')}, {tokens}"
             yield title, partial(_decoding, load, 1, device, False)
+        load = partial(_with_hooks, "smollm2-135m", device)
+        yield f"smollm2-135m with a hook in each layer, {tokens}", partial(_decoding, load, 1, device, False)
     encoder, shapes = ("bert-base", ((1, 32), (8, 128))) if on_gpu else ("minilm-l6", ((1, 16),))
     for shape in shapes:
         yield "{}, {} x {} with a mask".format(encoder, *shape), partial(_encoding, encoder, shape, device)

@@ -39,12 +39,16 @@ def generate(model: Any, inputs: dict[str, Any], new_tokens: int = NEW_TOKENS, *
     )
 
 
+def cache_keyword(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 def static_decoding(model: Any, inputs: dict[str, Any], new_tokens: int, cache_length: int, **options: Any) -> Work:
     """On a copy of the model. Given a static cache, Transformers compiles each step by itself, with CUDA graphs."""
     from transformers import StaticCache
 
     model, cache = peers.sharing_weights(model), StaticCache(model.config, max_cache_len=cache_length)
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    keyword = cache_keyword(model)
 
     def decode(call: int) -> Any:
         cache.reset()

@@ -91,7 +91,10 @@ def _require_measured(entry: Any, place: str) -> None:
             raise ValueError(f'"{key}" of {place} is {_shown(entry[key])}, not a number from zero up')
 
 
-_AMOUNTS = {"first_call_microseconds", "peak_bytes", "held_bytes", "largest_batch", "estimated_batch"}  # optional
+_AMOUNTS = {  # optional
+    *("first_call_microseconds", "start_up_microseconds"),
+    *("peak_bytes", "held_bytes", "largest_batch", "estimated_batch"),
+}
 _KINDS = {
     int: "a whole number",
     str: "text",
@@ -165,9 +168,11 @@ def _cell(case: dict[str, Any], name: str) -> str:
     if len(times) > 1:
         low, _, high = statistics.quantiles(times, method="inclusive")
         text += f" ±{(high - low) / 2 / median:.0%}"
-        if name != OURS:
-            speed = speed_over(case, OURS, name)
-            text += f", **{speed:.1%}**" if name in LIMITS else f", **{speed:.2f}x**"
+    if name != OURS and (len(times) > 1 or case["part"] == "traffic"):
+        speed = speed_over(case, OURS, name)
+        text += f", **{speed:.1%}**" if name in LIMITS else f", **{speed:.2f}x**"
+    if "start_up_microseconds" in entry:
+        text += f", start-up {entry['start_up_microseconds'] / 1e6:.2f} s"
     if "first_call_microseconds" in entry:
         text += f", first call {entry['first_call_microseconds'] / 1e6:.1f} s"
     if "peak_bytes" in entry:
@@ -178,4 +183,6 @@ def _cell(case: dict[str, Any], name: str) -> str:
         text += f", batch {entry['largest_batch']}"
     if "estimated_batch" in entry:
         text += f", batch ≈{entry['estimated_batch']}"
+    if entry["identical"] is None and case["part"] == "traffic":
+        text += ", bits unknown"
     return text + (" ≠" if entry["identical"] is False else "")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tqdm import tqdm
 
 from . import decoding, models, neighbours, operations, results, serving_forms, training
 from .timing import Case, measure
+from .traffic import Traffic, traffic_cases
 
 PARTS: dict[str, Callable[[torch.device], operations.Cases]] = {
     "kernels": operations.kernel_cases,
@@ -23,12 +25,20 @@ PARTS: dict[str, Callable[[torch.device], operations.Cases]] = {
     "training": lambda device: chain(operations.backward_cases(device), training.training_cases(device)),
     "compiled": models.compiled_cases,
     "startup": models.startup_cases,
+    "traffic": traffic_cases,
 }
 
 
-def run(parts: Sequence[str], device: torch.device, only: str = "*", path: Path | None = None) -> results.Results:
+def run(
+    parts: Sequence[str],
+    device: torch.device,
+    only: str = "*",
+    path: Path | None = None,
+    traffic: Traffic | None = None,
+) -> results.Results:
     """Saves to `path` after every case, so that an interrupted run keeps what it has measured."""
-    chosen = [(part, name, build) for part in parts for name, build in PARTS[part](device) if fnmatchcase(name, only)]
+    cases = PARTS | {"traffic": partial(traffic_cases, traffic=traffic or Traffic())}
+    chosen = [(part, name, build) for part in parts for name, build in cases[part](device) if fnmatchcase(name, only)]
     if not chosen:
         raise ValueError(f"no case of {', '.join(parts)} matches {only!r}")
     found = results.new_results(device)

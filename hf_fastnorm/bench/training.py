@@ -17,12 +17,11 @@ from torch import Tensor
 
 from .. import patch_model
 from . import peers
-from .architectures import random_tokens
+from .architectures import random_tokens, with_lora
 from .models import new_model
 from .operations import Cases
 from .timing import OURS, STOCK, Case, Entries, measure_from_cold, wall_clock
 
-LORA_RANK = 16
 OUT_OF_MEMORY = re.compile("out of memory|alloc", re.IGNORECASE)  # cuBLAS and cuDNN have errors of their own for it
 
 
@@ -44,10 +43,7 @@ def _step(contender: Contender, optimiser: torch.optim.Optimizer, tokens: Tensor
 
 
 def _with_lora_and_checkpoints(model: Any) -> Any:
-    from peft import LoraConfig, inject_adapter_in_model
-
-    config = LoraConfig(r=LORA_RANK, target_modules="all-linear", init_lora_weights=False)
-    model = inject_adapter_in_model(config, model)
+    model = with_lora(model)
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     return model
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
 import torch
 
 from ..bench import results
+from ..bench.architectures import ARCHITECTURES
+from ..bench.jobs import JOBS
 from ..bench.plot import plot
 from ..bench.run import PARTS, run
 from ..bench.timing import OURS
+from ..bench.traffic import PEERS, Traffic
 from .console import DIFFERENT, device, fail, first_line, output_path
 
 
@@ -27,7 +31,14 @@ def main(arguments: list[str]) -> int:
         "--plot", type=output_path, metavar="FILE", help="draw a chart (.png, .svg or .pdf); needs matplotlib"
     )
     parser.add_argument("--load", type=Path, metavar="FILE", help="measure nothing: print, and plot, these results")
+    _add_traffic_options(parser)
     options = parser.parse_args(arguments)
+    chosen = {name: value for name in Traffic._fields if (value := getattr(options, name)) is not None}
+    if chosen and (options.load or "traffic" not in (options.parts or PARTS)):
+        parser.error("--jobs, --models, --dtype, --peers, --scale and --no-cudnn are for the part traffic")
+    if not 0 < chosen.get("scale", 1) <= 100:
+        parser.error("--scale takes a number above 0, up to 100")
+    traffic = Traffic(**chosen)._replace(dtype=options.dtype and getattr(torch, options.dtype))
     if unknown := [part for part in options.parts if part not in PARTS]:
         parser.error(f"no part is called {unknown[0]!r}: choose from {', '.join(PARTS)}")
     if options.load and (options.parts or options.json or options.only != "*"):
@@ -43,11 +54,21 @@ def main(arguments: list[str]) -> int:
         else:
             if options.device.type == "cuda":
                 torch.cuda.set_device(options.device)
-            found = run(options.parts or list(PARTS), options.device, options.only, options.json)
+            found = run(options.parts or list(PARTS), options.device, options.only, options.json, traffic)
         print(results.markdown(found), end="")
         if options.plot:
             plot(found, options.plot)
-    except (OSError, ValueError, torch.OutOfMemoryError) as error:
+    except (OSError, ValueError, torch.OutOfMemoryError, BrokenExecutor) as error:
         return fail(first_line(error))
     differs = any(case["contenders"][OURS]["identical"] is False for case in found["cases"])
     return DIFFERENT if differs and not options.load else 0
+
+
+def _add_traffic_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("traffic").add_argument
+    add("--jobs", nargs="+", choices=JOBS, help="(default: all)")
+    add("--models", nargs="+", choices=ARCHITECTURES, help="each does the jobs that it can (default: by device)")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="(default: by device and model)")
+    add("--peers", nargs="*", choices=PEERS, help="beside stock and ours; name none to save time (default: compile)")
+    add("--scale", type=float, help="multiplies the number of requests in a pass")
+    add("--no-cudnn", dest="cudnn", action="store_false", default=None, help="so that stock's attention repeats itself")
