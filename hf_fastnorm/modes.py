@@ -43,8 +43,18 @@ def never_compiled(function: Function) -> Function:
 
     Inside a compiled function Dynamo takes on every frame that runs eagerly, such as a backward pass of ours.
     """
+    return _skipped_by_dynamo(function, with_callees=True)
+
+
+def not_compiled_itself(function: Function) -> Function:
+    """Dynamo leaves its frame alone, but may compile what it calls, or inline it into a caller."""
+    return _skipped_by_dynamo(function, with_callees=False)
+
+
+def _skipped_by_dynamo(function: Function, with_callees: bool) -> Function:
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        callees = skip if with_callees else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))
     return function

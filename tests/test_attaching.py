@@ -14,7 +14,6 @@ from support import (
     all_calls,
     assert_on_kernels,
     assert_same,
-    norm_calls,
     randn,
     randomise_norms,
     small_model,
@@ -25,7 +24,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.nn.utils import parametrize
 
-from hf_fastnorm import patch_model, report, unpatch_model, verify
+from hf_fastnorm import patch_model, report, unpatch_model
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -110,15 +109,18 @@ def test_a_copy_of_a_wrapped_module_uses_its_own_weights(duplicate, unpatch):
     assert_same(patched(x), stock(x))
 
 
-def test_a_wrapper_reaches_the_kernel_until_the_model_is_unpatched():
+def test_a_wrapper_runs_the_code_that_it_kept():
     (stock, patched), x = layers(), randn(3, 8)
     for layer in (stock, patched):
-        layer.norm1.forward = Doubling(layer.norm1.forward)
-    twin = copy.deepcopy(patched)
-    assert verify(twin, x).identical and all_calls(twin)["cpu"] == 1 and not all_calls(patched)
-    calls = norm_calls(patched)["norm1"]
-    assert_same(unpatch_model(patched)(x), stock(x))
-    assert not calls and isinstance(patched.norm1.forward, Doubling)
+        layer.forward = Doubling(layer.forward)
+    assert_same(patched(x), stock(x))
+    assert all_calls(patched) == {"cpu": 1}  # the norm's, without the add
+    for layer in (stock, patched):
+        layer.forward = layer.forward.inner
+    assert_same(patched(x), stock(x))
+    assert all_calls(patched) == {"cpu": 1, "cpu with add": 1}
+    patched.forward = Doubling(patched.forward)
+    assert_same(unpatch_model(patched)(x), 2 * stock(x))
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, lambda module: module._replicate_for_data_parallel()])

@@ -5,6 +5,13 @@
 
 namespace {
 
+// A new, empty subclass of dict. Unlike one that Python makes, it inherits dict's own `in` and `[]`.
+PyObject* dict_subclass(PyObject*, PyObject*) {
+  static PyType_Slot slots[] = {{}};
+  static PyType_Spec spec = {"hf_fastnorm.Namespace", 0, 0, Py_TPFLAGS_DEFAULT, slots};
+  return PyType_FromSpecWithBases(&spec, reinterpret_cast<PyObject*>(&PyDict_Type));
+}
+
 PyMethodDef methods[] = {{"bind_cpu", catching<bind_cpu>, METH_VARARGS, nullptr},
                          {"bind_cuda", catching<bind_cuda>, METH_VARARGS, nullptr},
                          {"cpu_loops", catching<cpu_loops>, METH_VARARGS, nullptr},
@@ -13,6 +20,7 @@ PyMethodDef methods[] = {{"bind_cpu", catching<bind_cpu>, METH_VARARGS, nullptr}
                          {"bind_graph", catching<bind_graph>, METH_VARARGS, nullptr},
                          {"remembering", catching<remembering>, METH_VARARGS, nullptr},
                          {"bind_run", catching<bind_run>, METH_VARARGS, nullptr},
+                         {"dict_subclass", dict_subclass, METH_NOARGS, nullptr},
                          fast_method("take_shortcut", take_shortcut),
                          {}};
 

@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-from threading import Event
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import nn
 
 BYPASSED = "torch.compile has bypassed the patch: compiled calls run the model's own code, and are not counted"
-
-_marks: WeakKeyDictionary[Any, Event] = WeakKeyDictionary()
-
-
-def mark_of(patch: Any) -> Event:
-    """It is set once Dynamo has traced through the patch, and can be read after the patch has gone."""
-    return _marks.setdefault(patch, Event())
 
 
 def note_bypass(patch: Any) -> None:
@@ -26,8 +17,23 @@ def note_bypass(patch: Any) -> None:
 
 
 def _note(context: Any) -> None:
-    patch = context.get_local("patch")._i_will_not_complain_if_bc_breaks_VariableTracker().realize().value
-    mark_of(patch).set()
+    _local(context, "patch").value.bypassed.is_set = True
+
+
+def restore_path(module: nn.Module) -> None:
+    """Dynamo names a module after the way it last reached it. A strict export would record the one through us."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_name_by_first_path)
+
+
+def _name_by_first_path(context: Any) -> None:
+    variable = _local(context, "module")
+    variable.set_nn_module_stack_source(variable.source)
+
+
+def _local(context: Any, name: str) -> Any:
+    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
 
 
 def is_compiled(module: nn.Module) -> bool:

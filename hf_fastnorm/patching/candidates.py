@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 from types import CodeType, FunctionType
-from typing import Any, cast
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -36,13 +36,18 @@ def objection_to(module: nn.Module) -> str | None:
         return "it normalises over several dimensions"
     if sum(input_parameters(cls.forward)) > 2 or isinstance(module, nn.Linear | nn.Embedding):
         return "it takes other inputs than a norm does"
-    if not _has_telling_names(cast(Any, cls)) and not _tell(_names_used(vars(module).values(), set())):
+    if not _has_telling_names(cls) and not _tell(_names_used(vars(module).values(), set())):
         return "it takes no statistics"
     return None
 
 
 def is_whole_model(module: nn.Module) -> bool:
     return hasattr(type(module), "save_pretrained")
+
+
+def has_plain_forward(cls: type[nn.Module]) -> bool:
+    """Whether it is a function that takes the module. A mock or a static method is not."""
+    return type(inspect.getattr_static(cls, "forward")) is FunctionType
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -73,12 +78,16 @@ def input_parameters(forward: Callable[..., Any]) -> list[bool]:
     return [index < count - optional for index in range(count)]
 
 
-@lru_cache(maxsize=1024)
+_telling: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
+
+
 def _has_telling_names(cls: type[nn.Module]) -> bool:
+    if (known := _telling.get(cls)) is not None:
+        return known
     classes = [base for base in cls.__mro__ if base not in (nn.Module, object)]
     members = [value for owner in classes for name, value in vars(owner).items() if name != "__init__"]
     is_activation = "Activation" in cls.__name__ or cls.__module__ == nn.ReLU.__module__
-    return is_activation or _tell((cls.__name__, *_names_used(members, set())))
+    return _telling.setdefault(cls, is_activation or _tell((cls.__name__, *_names_used(members, set()))))
 
 
 def _tell(names: Iterable[str]) -> bool:

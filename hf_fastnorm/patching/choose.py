@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, cast
 
@@ -16,13 +15,15 @@ from ..replay.stack import Stack
 from ..runtime.planner import Options
 from . import hub
 from .attach import has_foreign_forward
-from .candidates import is_whole_model, objection_to, own_tensors
-from .forwards import sites_of
+from .candidates import has_plain_forward, is_whole_model, objection_to, own_tensors
+from .forwards import rewritten, sites_of
 from .layers import beside_layers, numbering, repeated_layers
+from .namespace import with_irreplaceable_namespace
 from .patch import Role, Settings
 from .sites import LiftedSite
 from .survey import Survey, survey_forward
 from .syntax.find import ACTIVATION_NAME, ROTARY_NAME, Targets
+from .syntax.rewrite import Rewritten
 
 KINDS = ("norm", "rotary", "activation", "loss")
 NORM_NAME = re.compile(r"Norm(?![a-z])|[a-z]norm$")  # only decides what the report mentions
@@ -39,12 +40,19 @@ class Wishes(NamedTuple):
 class Choices(NamedTuple):
     modules: dict[nn.Module, Settings | str]  # for a norm that is left alone, the reason
     left_out_of_replay: dict[nn.Module, str]  # by layer, the reason
+    rewritten: list[Rewritten]  # they are shared only while something holds them
 
 
 def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) -> Choices:
     """`excluded` gives the pattern that excludes a module."""
     chosen: dict[nn.Module, Settings | str] = {}
-    norms, activations = set(), set()
+    norms, activations, kept = set(), set(), []
+    excluded = {
+        **dict.fromkeys(
+            with_irreplaceable_namespace(model.modules()), "something else has replaced or shares its `__dict__`"
+        ),
+        **{module: f"excluded by the pattern {pattern!r}" for module, pattern in excluded.items()},
+    }
     for module in model.modules():
         objection = objection_to(module)
         survey = None if objection else survey_forward(module)
@@ -68,11 +76,15 @@ def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) 
                 targets = targets._replace(losses=_losses(module))
             # Accelerate's wrapper around an earlier patch's `forward` finds the new patch.
             is_untouchable = module in excluded if is_whole else _why_untouchable(module, excluded)
-            if not is_untouchable and sites_of(type(module), targets):
+            if is_untouchable:
+                continue
+            kept.append(rewritten(type(module).forward, targets))
+            if kept[-1].bound:
                 chosen[module] = Settings(Role.BLOCK, wishes.options, targets, wishes.replace_hub_kernels)
                 for child in _activations_in_regions(module, targets) if wishes.replace_hub_kernels else ():
-                    chosen.setdefault(child, Settings(Role.OWN_CODE))
-    return Choices(chosen, _choose_layers(model, wishes, excluded, chosen) if wishes.replay else {})
+                    if child not in excluded:
+                        chosen.setdefault(child, Settings(Role.OWN_CODE))
+    return Choices(chosen, _choose_layers(model, wishes, excluded, chosen) if wishes.replay else {}, kept)
 
 
 def _choose_layers(
@@ -90,7 +102,7 @@ def _choose_layers(
         if reason := _why_untouchable(layer, excluded) or next(inside, None):
             left_out_of_replay[layer] = reason
         else:
-            chosen[layer] = settings._replace(stack=stack)
+            chosen[layer] = settings._replace(replay=wishes.replay, stack=stack)
     return left_out_of_replay
 
 
@@ -109,8 +121,8 @@ def _as_norm(
 
 def _why_untouchable(module: nn.Module, excluded: Mapping[nn.Module, str]) -> str | None:
     if module in excluded:
-        return f"excluded by the pattern {excluded[module]!r}"
-    if has_foreign_forward(module):
+        return excluded[module]
+    if has_foreign_forward(module) or not has_plain_forward(type(module)):
         return "something else has replaced its `forward`: undo that, then patch again"
     return None
 
@@ -164,7 +176,6 @@ def _is_activation_function(value: object) -> bool:
     return isinstance(value, FunctionType | BuiltinFunctionType) and bool(ACTIVATION_NAME.search(value.__name__))
 
 
-@lru_cache(maxsize=1024)
 def _rotary_methods(cls: type[nn.Module]) -> frozenset[str]:
     return frozenset(
         name for base in cls.__mro__ if base is not nn.Module for name in vars(base) if ROTARY_NAME.search(name)

@@ -6,7 +6,7 @@ import copy
 import logging
 import sys
 from collections.abc import Callable, Collection, Iterator
-from functools import cache, lru_cache
+from functools import cache
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -60,13 +60,13 @@ def own_code(function: Any) -> tuple[Any, str | None]:
     return cell.cell_contents, None
 
 
-@lru_cache(maxsize=1024)
 def _inside(forward: Any) -> tuple[CellType, Any] | None:
     """Where such a module's `forward` keeps the function, and where it looks for the calling module's holder."""
-    if not isinstance(forward, FunctionType) or not forward.__module__.startswith("kernels."):
+    if type(forward) is not FunctionType or not forward.__closure__ or not forward.__module__.startswith("kernels."):
         return None
-    cell = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True)).get("func")
-    return None if cell is None else (cell, forward.__globals__.get("_ACTIVE_KERNEL_FUNCS"))
+    if "func" not in (names := forward.__code__.co_freevars):
+        return None
+    return forward.__closure__[names.index("func")], forward.__globals__.get("_ACTIVE_KERNEL_FUNCS")
 
 
 def take_over_functions(module: nn.Module, names: Collection[str], displaced: dict[str, Callable[..., Any]]) -> None:

@@ -16,6 +16,7 @@ from .choose import KINDS, Wishes, choose
 from .exclusion import excluded_modules
 from .forwards import new_patch
 from .patch import Role
+from .pickling import COPYING
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -61,12 +62,13 @@ def patch_model(
 
     # Decided in full before anything changes, so that an error leaves the model as it was.
     wishes = Wishes(Options(numerics, backend, strict=strict), kinds, fuse_residual, hub_kernels == "replace", replay)
-    chosen, left_out_of_replay = choose(model, wishes, excluded_modules(model, patterns))
+    choices = choose(model, wishes, excluded_modules(model, patterns))
     patches = {
-        module: each if isinstance(each, str) else new_patch(type(module), each) for module, each in chosen.items()
+        module: each if isinstance(each, str) else new_patch(type(module), each)
+        for module, each in choices.modules.items()
     }
     unpatch_model(model)
-    for layer, reason in left_out_of_replay.items():
+    for layer, reason in choices.left_out_of_replay.items():
         vars(layer)[LEFT_OUT_OF_REPLAY] = reason
     for module, patch in patches.items():
         if isinstance(patch, str):
@@ -75,7 +77,7 @@ def patch_model(
         # A Hub kernel for a whole block does more than we would.
         if hub.can_get_hub_kernel(module) and (hub_kernels == "keep" or patch.role is Role.BLOCK):
             vars(module)[KEEPS_HUB_KERNEL] = True
-        put_on(module, patch)
+        put_on(module, patch, COPYING)
     return model
 
 

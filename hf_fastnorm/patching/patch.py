@@ -8,27 +8,26 @@ import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
 from operator import itemgetter
-from types import MethodType
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..replay.replayer import Replayer
 from ..replay.stack import Stack
 from ..runtime.planner import Options
 from ..runtime.plans import Wording
 from ..runtime.region import Region
+from .namespace import STATE, Namespace, set_namespace
 from .survey import likeness
 from .syntax.find import Targets
 
-STATE = "_fastnorm"  # a module holds its patch under this name, so rewritten code finds it on `self`
 WHOLE_FORWARD = "forward"  # the name of a region that is all of a module's code
 
 
 class Role(enum.Enum):
     NORM = "norm"  # its whole `forward` is a region
     ACTIVATION = "activation"  # likewise: one that is written as several operations
-    BLOCK = "block"  # it has regions inside its `forward`
+    BLOCK = "block"  # it has regions inside its `forward`, or is replayed
     OWN_CODE = "own code"  # an activation in a block's region, patched only to keep a Hub kernel off it
 
 
@@ -39,56 +38,54 @@ class Settings(NamedTuple):
     options: Options = Options()
     targets: Targets = Targets()  # of a block
     takes_hub_functions: bool = False  # the rotary functions that a block calls run their own code
+    replay: bool | str = False  # as given to `patch_model`, for a block that is replayed
     stack: Stack | None = None  # of a repeated layer that is replayed
 
 
 class Patch:
-    """One module's replacement `forward`, and the state of its regions: the pieces of its code that run on kernels.
+    """The state of one module's regions: the pieces of its code that run on kernels.
 
-    The module's `forward` is `function` bound to the patch. Bound to the module, it would make a reference cycle,
-    and `del model` would not free the weights.
+    The methods that we put on a module are bound to its patch, which holds the module weakly. Bound to the module,
+    they would make a reference cycle, and `del model` would not free the weights.
     """
 
-    module: Callable[[], Any]  # a weak reference, set by `bind`
+    module: Callable[[], Any]  # set by `bind`
+    run: Callable[..., Any]  # `forwards.run`, for code that file imports
 
-    def __init__(self, function: Callable[..., Any], settings: Settings, remake: Callable[[], Patch]) -> None:
-        self.function = function  # shared by like modules, so that `torch.compile` compiles it once
+    def __init__(self, settings: Settings) -> None:
         self.settings, self.role, self.options = settings, settings.role, settings.options
         self.regions: dict[Hashable, Region] = {}
-        self.remake = remake  # gives a patch like this one that has not run yet
-        self.active = True  # if not, `function` only runs the class's `forward`
-        self.displaced: dict[str, Any] = {}  # the module's attributes that gave way to the patch
+        self.active = True  # if not, the module runs as it would without a patch
+        self.bypassed = SimpleNamespace(is_set=False)  # by `torch.compile`. A report keeps it, but not the patch.
+        self.class_forward: Callable[[], Any] = lambda: None  # weakly, the one that the last call met
         self.rewritten: Any = None  # a block's `forward`, with calls of its sites
-        self.fuses_add = False
-        self.replayer: Replayer | None = None
+        self.fuses_add = self.fuses_loss = False
+        self.replayer: Any = None  # `replayer(module, run, args, kwargs)` serves calls without gradients
+        self.displaced: dict[str, Any] = {}  # the module's attributes for a Hub kernel that gave way to the patch
         self.hub_functions: set[str] = set()  # whose Hub kernels give way too
         self.displaced_functions: dict[str, Callable[..., Any]] = {}  # those kernels
 
-    def bind(self, module: nn.Module) -> None:
-        self.module = weakref.ref(module, partial(_outlive, weakref.ref(self), type(module), vars(module)))
-
-    def start(self, like: nn.Module) -> None:
-        """Apart from `bind`, since a copy or an unpickled module gets its weights after its patch."""
+    def bind(self, module: nn.Module, state: Namespace) -> None:
+        self.module = weakref.ref(module, partial(_outlive, weakref.ref(self), type(module), state))
         if self.role in (Role.NORM, Role.ACTIVATION) and WHOLE_FORWARD not in self.regions:
-            wording = Wording(subject=f"the {self.role.value} {type(like).__name__}")
-            self.regions[WHOLE_FORWARD] = Region(likeness(like), self.options, wording=wording)
+            wording = Wording(subject=f"the {self.role.value} {type(module).__name__}")
+            self.regions[WHOLE_FORWARD] = Region(likeness(module), self.options, wording=wording)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Patch | nn.Module:
-        """Reached through a wrapper that holds our `forward`, or a class that copies its `__dict__` itself."""
-        module = self.module()
-        twin = copy.deepcopy(module, memo)
-        if patch_of(module) is not self:
-            return twin
-        if (patch := memo.get(id(self)) or patch_of(twin)) is None:
-            patch = memo[id(self)] = self.remake()
-            patch.bind(twin)
-            patch.start(module)
-            patch.displaced = copy.deepcopy(self.displaced, memo)
-            patch.displaced_functions = self.displaced_functions.copy()
+    def retire(self, module: nn.Module) -> None:
+        """Makes any method of ours that someone has kept act as the module's own, which keeps the module alive."""
+        self.module, self.active = lambda: module, False
+        self.replayer = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Patch:
+        """Reached through a method of ours that someone has kept."""
+        twin = copy.deepcopy(self.module(), memo)
+        if (patch := patch_of(twin)) is None:
+            patch = Patch(self.settings)
+            patch.retire(twin)
         return patch
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Stored as its module, so that a pickled `module.forward` is looked up there again."""
+        """Stored as its module, so that a pickled method is looked up there again."""
         return itemgetter(0), ((self.module(),),)
 
     def __copy__(self) -> Patch:
@@ -102,30 +99,10 @@ def patch_of(module: nn.Module) -> Patch | None:
     return vars(module).get(STATE)
 
 
-def belongs_to(patch: Patch | None, value: Any) -> bool:
-    """Whether this value of a module's attribute is the patch or one of the methods bound to it."""
-    return patch is not None and (value is patch or (type(value) is MethodType and value.__self__ is patch))
-
-
-def has_patched_forward(module: nn.Module) -> bool:
-    """Whether `module.forward` is its patch's, with nothing wrapped around it."""
-    return belongs_to(patch_of(module), vars(module).get("forward"))
-
-
-def is_own_forward(module: nn.Module, forward: Any) -> bool:
-    """Whether this `forward` from the instance, None if it has none, does what its class's does."""
-    if type(forward) is not MethodType:
-        return forward is None
-    if type(forward.__self__) is Patch:
-        return forward.__self__.module() is module
-    return forward.__self__ is module and forward.__func__ is type(module).forward
-
-
-def _outlive(patch_reference: weakref.ref[Patch], cls: type[nn.Module], state: dict[str, Any], _: Any) -> None:
-    """Runs when a patched module is freed. If someone has kept its `forward`, an heir takes on its attributes."""
-    for name in [name for name, value in state.items() if belongs_to(patch_reference(), value)]:
-        del state[name]
+def _outlive(patch_reference: weakref.ref[Patch], cls: type[nn.Module], state: Namespace, _: Any) -> None:
+    """Runs when a patched module is freed. If someone has kept a method of ours, a new module takes its place."""
+    state.remove_patch()
     if (patch := patch_reference()) is not None:
-        heir = object.__new__(cls)
-        object.__setattr__(heir, "__dict__", state)
-        patch.module, patch.active = lambda: heir, False
+        successor = object.__new__(cls)
+        set_namespace(successor, state)
+        patch.retire(successor)

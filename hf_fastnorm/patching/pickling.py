@@ -1,73 +1,77 @@
-"""Pickles and copies of patched modules (docs/architecture.md, Formats).
+"""Pickles and copies of patched modules, each of which gets a patch of its own (docs/architecture.md, Formats).
 
 Stored pickles call `rebuild` by this module's name and its own: neither may move.
 """
 
 from __future__ import annotations
 
+import copy
+import copyreg
+import weakref
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from ..replay.stack import stack_for
-from ..runtime.planner import Options
 from .attach import put_on, stock_twin
 from .forwards import new_patch
-from .patch import STATE, Patch, Role, Settings
-from .syntax.find import Targets
-
-FORMAT = 2
-
-
-def reduce_patched(patch: Patch, protocol: int) -> Any:
-    """The unpatched module's state, and what it takes to patch it again."""
-    twin = stock_twin(patch.module())
-    cls = type(twin)
-    if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
-        return twin.__reduce_ex__(protocol)  # the class has a way of its own, which gives an unpatched module
-    return rebuild, (FORMAT, cls, _described(patch.settings)), twin.__getstate__()
+from .namespace import STATE
+from .patch import Patch, patch_of
+from .schema import FORMAT, read_settings, written_settings
 
 
-def rebuild(format: int, cls: type[nn.Module], described: dict[str, Any]) -> nn.Module:
+def rebuild(format: int, cls: type[nn.Module], stored: dict[str, Any]) -> nn.Module:
     """An empty module, which is patched once pickle has filled it in. Its first call recognises it afresh."""
-    if format > FORMAT:
-        raise ValueError(f"this model was pickled by a newer hf_fastnorm (format {format}, not {FORMAT}): upgrade it")
+    settings = read_settings(format, stored)
     module = object.__new__(cls)
-    if described:
-        patch = new_patch(cls, _settings(_from_format_1(described) if format == 1 else described))
-        patch.bind(module)
+    if settings is not None:
+        patch = new_patch(cls, settings)
+        patch.module = weakref.ref(module)
         vars(module).update({STATE: patch, "__setstate__": partial(_fill_in, module, patch)})
     return module
 
 
-def _described(settings: Settings) -> dict[str, Any]:
-    """In plain types, so that a pickle names nothing of ours but `rebuild`."""
-    role, options, targets, takes_hub_functions, stack = settings
-    named = {name: sorted(each) if isinstance(each, frozenset) else each for name, each in targets._asdict().items()}
-    described = {"role": role.value, **options._asdict(), "targets": named, "takes_hub_functions": takes_hub_functions}
-    return described if stack is None else {**described, "stack": stack.described}
-
-
-def _settings(described: dict[str, Any]) -> Settings:
-    named = described.get("targets", {})
-    targets: dict[str, Any] = {
-        name: frozenset(each) if isinstance(each, list) else each for name, each in named.items()
-    }
-    options = Options(**{name: described[name] for name in Options._fields if name in described})
-    stack = stack_for(described["stack"]) if "stack" in described else None
-    takes_hub_functions = described.get("takes_hub_functions", False)
-    return Settings(Role(described["role"]), options, Targets(**targets), takes_hub_functions, stack)
-
-
-def _from_format_1(described: dict[str, Any]) -> dict[str, Any]:
-    """It knew norms, and blocks with adds before norms. Such an add goes by its norm's options."""
-    if "fused_norms" in described:
-        return {"role": "block", "targets": {"norms": described["fused_norms"], "adds_before": True}}
-    return {"role": "norm", **described}
-
-
 def _fill_in(module: nn.Module, patch: Patch, state: Any) -> None:
-    del vars(module)["__setstate__"]
+    del vars(module)["__setstate__"], vars(module)[STATE]
     module.__setstate__(state)
-    put_on(module, patch)
+    put_on(module, patch, COPYING)
+
+
+def _reduce(patch: Patch, protocol: int) -> Any:
+    """The unpatched module's state, and what it takes to patch it again."""
+    twin = stock_twin(patch.module(), patch)
+    cls = type(twin)
+    if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
+        return twin.__reduce_ex__(protocol)  # the class has a way of its own, which gives an unpatched module
+    return rebuild, (FORMAT, cls, written_settings(patch.settings)), twin.__getstate__()
+
+
+def _deepcopy(patch: Patch, memo: dict[int, Any]) -> Any:
+    """A class that copies its `__dict__` itself, as a parametrised module's does, would give an unpatched copy."""
+    module = patch.module()
+    cls = type(module)
+    if not hasattr(cls, "__deepcopy__"):
+        reduce = copyreg.dispatch_table.get(cls)
+        return copy._reconstruct(module, memo, *(reduce(module) if reduce else module.__reduce_ex__(4)))  # type: ignore[attr-defined]
+    twin = cls.__deepcopy__(module, memo)
+    if type(twin) is cls and patch_of(twin) is None:
+        made = new_patch(cls, patch.settings._replace(stack=None))
+        made.displaced = copy.deepcopy(patch.displaced, memo)
+        made.displaced_functions = patch.displaced_functions.copy()
+        put_on(twin, made, COPYING)
+    return twin
+
+
+def _replicate_for_data_parallel(patch: Patch) -> nn.Module:
+    replica: nn.Module = stock_twin(patch.module(), patch)._replicate_for_data_parallel()
+    if patch.displaced and "forward" not in vars(patch.module()):
+        vars(replica).pop("forward", None)  # the Hub kernel is bound to the original
+    put_on(replica, copy.copy(patch), COPYING)
+    return replica
+
+
+COPYING: dict[str, Any] = {
+    "__reduce_ex__": _reduce,
+    "__deepcopy__": _deepcopy,
+    "_replicate_for_data_parallel": _replicate_for_data_parallel,
+}

@@ -19,12 +19,14 @@ from ..runtime.guard import Check
 from ..runtime.watching import calls
 from ..runtime.watching.recorder import Source
 from ..runtime.watching.standins import StandIn, role_of
-from .patch import Role, is_own_forward, patch_of
+from .patch import Role, Settings, patch_of
 from .site_steps import SiteStep, call_forward
 from .sites import LiftedSite, RotarySite, add_norm, sum_and_norm
+from .weak_forward import is_own_forward
 
 
-def new_replayer(stack: Stack) -> Replayer:
+def new_replayer(settings: Settings) -> Replayer:
+    stack = settings.stack or Stack(settings.replay is True, ())
     return Replayer(stack, Host(_PatchedLayerWatcher, _counters, _observed_code))
 
 

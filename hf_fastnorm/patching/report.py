@@ -163,7 +163,7 @@ class Draft:
         self._texts = [_describe(model.get_submodule(entry.module), entry) for entry in _counted(self._sources)]
         patches = [patch for _, patch in counts.patches_in(model).values()]
         self._regions = [patch.regions for patch in patches]
-        self._marks = [bypass.mark_of(patch) for patch in patches]
+        self._marks = [patch.bypassed for patch in patches]
         self._is_compiled = any(bypass.is_compiled(module) and counts.patches_in(module) for module in model.modules())
 
     def finish(self) -> Report:
@@ -176,7 +176,7 @@ class Draft:
             else:
                 regions[name].append(_with_calls(text, calls))
         others = {name: ". ".join(texts) for name, texts in regions.items()}
-        bypassed = self._is_compiled or any(mark.is_set() for mark in self._marks)
+        bypassed = self._is_compiled or any(mark.is_set for mark in self._marks)
         totals, replay = counts.totals(self._regions), (self._replays.layers(), self._replays.held_bytes())
         return Report(patched, self._skipped, self._fused, found, self._hub_kernels, others, totals, bypassed, *replay)
 
@@ -211,7 +211,7 @@ def _describe(module: nn.Module, entry: Entry) -> str:
     device = next((tensor.device for tensor in own_tensors(module).values() if not tensor.is_meta), None)
     if not entry.calls and device is not None and (missing := selection.missing_on(device)):
         notes.append(f"will run its original code: {missing}")
-    if entry.kind == "loss" and not entry.calls and has_foreign_forward(module):
+    if not entry.calls and has_foreign_forward(module):
         notes.append("something else has replaced or wrapped its `forward`")
     parts = [module, *filter(_keeps_own_code, module.children() if entry.kind == "activation" else ())]
     if any(map(_displaces_hub_kernel, parts)) or (entry.kind == "rotary" and patch.displaced_functions):

@@ -12,7 +12,8 @@ from ..runtime.guard import Guard
 from ..runtime.operands import modes
 from ..runtime.region import Region
 from ..runtime.shortcut import Shortcut, take_shortcut
-from .patch import STATE, WHOLE_FORWARD, patch_of
+from .namespace import STATE
+from .patch import WHOLE_FORWARD, patch_of
 from .sites import LiftedSite, RegionCall, RotarySite, add_norm, sum_and_norm
 
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -20,7 +21,7 @@ _NO_KEYWORDS: dict[str, Any] = {}
 
 def call_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Stands for the site of a region that is all of a module's code."""
-    return module.forward(*args, **kwargs)
+    return module(*args, **kwargs)
 
 
 class _Known(NamedTuple):

@@ -24,8 +24,9 @@ from ..runtime.shortcut import take_shortcut
 from . import hub
 from .candidates import runs_only_torchs_code
 from .losses import call_loss
+from .namespace import STATE
 from .overtaking import objection_to_overtaking
-from .patch import STATE, WHOLE_FORWARD, Role
+from .patch import WHOLE_FORWARD, Role
 from .survey import ANY_INPUT, known_call, survey_call
 from .syntax.adds import FUSED
 from .syntax.find import Found, Lifted

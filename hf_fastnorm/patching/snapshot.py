@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..bits import same_bits
-from .patch import STATE
+from .namespace import STATE
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 _OWNERS_OF_FORWARD = ("_hf_hook", STATE)  # accelerate's offload and our patch, which cannot be put back
@@ -117,7 +117,8 @@ def _plain_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _functions(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if callable(value)}
+    """With those that a patched module does not list."""
+    return {name: value for name, value in list(dict.items(vars(module))) if callable(value)}
 
 
 def _put_back(module: nn.Module, saved: dict[str, Any], current: dict[str, Any]) -> None:

@@ -16,8 +16,9 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from ..hooks import CALL_IMPL
 from ..recompiling import ast_lock, clone, definition_of, recompiled
-from ..runtime.watching.calls import CALL_IMPL, PATCH
+from ..runtime.watching.calls import PATCH
 
 _INTERCEPT = "_fastnorm_intercept"
 _copies: WeakKeyDictionary[CodeType, CodeType | None] = WeakKeyDictionary()
@@ -78,11 +79,12 @@ def identity_of(callee: Any) -> int:
 
 def _calls_own_forward(module: nn.Module) -> bool:
     state, cls = vars(module), type(module)
-    forward = state.get("forward")
-    is_own = forward is None or (inspect.ismethod(forward) and forward.__self__ is state.get(PATCH))
+    is_own = "forward" not in state and (
+        "_call_impl" not in state or (PATCH in state and "_call_impl" not in state.copy())
+    )
     is_usual = cls.__call__ is nn.Module._wrapped_call_impl and cls._call_impl is CALL_IMPL
     is_usual = is_usual and type(inspect.getattr_static(cls, "forward")) is FunctionType
-    return is_own and is_usual and module._compiled_call_impl is None and "_call_impl" not in state
+    return is_own and is_usual and module._compiled_call_impl is None
 
 
 def _intercepting_code(function: FunctionType) -> CodeType | None:

@@ -70,6 +70,10 @@ class Replayer:
         self._unfit: deque[Player] = deque(maxlen=MOST_PLAYERS)  # those that failed this layer after a gap
         self._resting: dict[torch.Size, tuple[str, int]] = {}  # why a shape is left alone, and for how many calls
 
+    def __call__(self, layer: nn.Module, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self.call((layer, *args), kwargs)
+        return run(layer, *args, **kwargs) if result is NotImplemented else result
+
     @never_compiled
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a call without gradients; `args` starts with the layer. NotImplemented if its code must run."""

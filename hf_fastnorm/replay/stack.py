@@ -38,7 +38,6 @@ class Verdict(NamedTuple):
 class Stack:
     def __init__(self, always: bool, numbering: Collection[str]) -> None:
         self.always, self.numbering = always, frozenset(numbering)
-        self.described = [always, sorted(numbering)]  # what a pickle stores, once for all the layers
         self.shapes: dict[torch.Size, Shape] = {}  # the latest last
         self.verdict = Verdict()  # on the latest shape that a layer has counted
         self.credit: float = ALLOWANCE
@@ -53,14 +52,3 @@ class Stack:
 
     def pay(self, cost: float) -> None:
         self.credit = min(self.credit, 4 * ALLOWANCE) - cost
-
-
-_rebuilt: WeakValueDictionary[int, Stack] = WeakValueDictionary()
-
-
-def stack_for(described: list[Any]) -> Stack:
-    """A copy's or a pickle's layers all name one list, and so get one new stack."""
-    if (stack := _rebuilt.get(id(described))) is None:
-        stack = _rebuilt[id(described)] = Stack(*described)
-        stack.described = described
-    return stack

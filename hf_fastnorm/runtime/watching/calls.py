@@ -10,13 +10,13 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ...hooks import GLOBAL_HOOKS, HOOKS
+from ...hooks import CALL_IMPL, GLOBAL_HOOKS, HOOKS
 from ..guard import MISSING, Check, Read
 from . import attributes, functions, tensors
 from .recorder import Source
@@ -25,7 +25,7 @@ from .standins import NO_SLOT, Role, Shape, StandIn, Super, map_nested, role_of
 if TYPE_CHECKING:
     from .watcher import Watcher
 
-PATCH = "_fastnorm"  # a patched module's attribute, to which its instance `forward` is bound
+PATCH = "_fastnorm"  # a patched module's attribute, to which its instance `_call_impl` is bound
 
 # These reach their arguments only through attributes and special methods, so the code gets the real ones.
 _PURE = (
@@ -108,14 +108,16 @@ def _call_module(watcher: Watcher, module: Any, /, *args: Any, **kwargs: Any) ->
     recorder, source = watcher.recorder, role_of(module).source
     if has_hooks(watcher, source):
         watcher.refuse(f"it calls `{source.name}`, which has hooks")
-    if module._compiled_call_impl is not None or real(watcher, module._call_impl.__func__) is not CALL_IMPL:
+    own = attributes.find_in_instance(watcher, source, "_call_impl")
+    patch = own and type(own.value) is MethodType and attributes.find_in_instance(watcher, source, PATCH)
+    is_patched = own and patch and own.value.__self__ is patch.value
+    if own and patch and is_patched:
+        recorder.pin_type(own)
+        recorder.require(Check.IS_SLOT, recorder.attribute(own, "__self__"), patch.slot)
+    call_impl = type_of(watcher, module)._call_impl if is_patched else module._call_impl.__func__
+    if module._compiled_call_impl is not None or real(watcher, call_impl) is not CALL_IMPL:
         watcher.refuse(f"it calls `{source.name}`, which is compiled or wrapped")
-
-    forward = attributes.find_in_instance(watcher, source, "forward")
-    patch = forward and inspect.ismethod(forward.value) and attributes.find_in_instance(watcher, source, PATCH)
-    if forward and patch and forward.value.__self__ is patch.value:
-        recorder.pin_type(forward)
-        recorder.require(Check.IS_SLOT, recorder.attribute(forward, "__self__"), patch.slot)
+    if patch and is_patched and attributes.find_in_instance(watcher, source, "forward") is None:
         return watcher.call_patched(module, patch, args, kwargs)
     return module.forward(*args, **kwargs)
 
@@ -262,7 +264,6 @@ class _Scope:
         self._manager.__exit__(*error)
 
 
-CALL_IMPL = nn.Module._call_impl
 _HANDLED: dict[Any, Callable[..., Any]] = {
     type: type_of,
     isinstance: _isinstance,
