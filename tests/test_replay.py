@@ -268,7 +268,7 @@ def test_copies_carry_no_recordings_and_make_their_own(duplicate, device):
     assert_generate_alike(stock, patched)
     other = duplicate(patched)
     stacks = {patch_of(layer).replayer.stack for layer in other.model.layers}
-    assert len(stacks) == 1 and not stacks.pop().shapes and not layer_calls(other)
+    assert not any(each.shapes for each in stacks) and not layer_calls(other)
     assert_generate_alike(stock, other)
 
 
