@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .isolation import beside_captures
+
 
 def differing(a: Tensor, b: Tensor) -> Tensor:
     """Where two tensors of one shape and dtype differ."""
@@ -18,4 +20,5 @@ def differing(a: Tensor, b: Tensor) -> Tensor:
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and not differing(a, b).any()
+    with beside_captures(a.device):
+        return (a.shape, a.dtype) == (b.shape, b.dtype) and not differing(a, b).any()

@@ -72,7 +72,7 @@ def _is_ours(module: str) -> bool:
 
 
 def _is_from_handler(error: BaseException) -> bool:
-    installed = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    installed = set(map(_code_of, filter(callable, map(signal.getsignal, signal.valid_signals()))))
     return any(frame.f_code in installed or _was_given_its_caller(frame) for frame, _ in walk_tb(error.__traceback__))
 
 

@@ -1,44 +1,78 @@
-"""Keeps our own trial runs out of the caller's autograd graph, hooks, modes and CUDA graph."""
+"""Keeps our own trial runs out of the caller's autograd graph, hooks, modes and CUDA graphs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import ctypes
+import sys
+from functools import cache, partial
+from typing import Any
 
 import torch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from .errors import NotNow
+from .errors import NotNow, ignoring
+from .scope import Action, Scope, scoped
 
+RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+_C: Any = torch._C
 # Under autograd's own vmap, drawing a random number raises.
-_BATCHED_GRADIENTS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
+_BATCHED_GRADIENTS = _C.DispatchKeySet(_C._dispatch_key_parse("VmapMode"))
 
 
-@contextmanager
-def isolated(device: torch.device, *, keep_autocast: bool = False) -> Iterator[None]:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+@scoped
+def isolated(scope: Scope, device: torch.device, *, keep_autocast: bool = False) -> None:
+    """Around a trial run, which may read its results. Raises `NotNow` if that would break the program."""
+    require_free_to_synchronise(device)
+    if device.type == "cuda":
+        scope.change(swap := capture_mode_swap(), swap)
+    scope.enter(_C.DisableTorchFunction)
+    while _C._functorch.peek_interpreter_stack() is not None:  # torch.func's transforms
+        scope.take(_C._functorch.pop_dynamic_layer_stack, _C._functorch.push_dynamic_layer_stack)
+    scope.enter(_C._ExcludeDispatchKeyGuard, _BATCHED_GRADIENTS)
+    # It brings autograd back inside a registered operator. At the end it also restores the three switches below.
+    scope.enter(_C._InferenceMode, False)
+    _C._set_grad_enabled(False)
+    _C._set_multithreading_enabled(False)
+    if not keep_autocast and torch.amp.is_autocast_available(device.type):
+        torch.set_autocast_enabled(device.type, False)
+    # Gradient checkpointing counts the tensors that are saved under it. Where hooks are disabled there are none.
+    if _C._autograd._saved_tensors_hooks_is_enabled():
+        push = partial(
+            _C._autograd._push_saved_tensors_default_hooks, lambda saved: saved.detach(), lambda saved: saved
+        )
+        scope.change(push, _C._autograd._pop_saved_tensors_default_hooks)
+
+
+def require_free_to_synchronise(device: torch.device) -> None:
+    """Raises `NotNow` where waiting for the device is an error or a warning."""
+    if device.type != "cuda":
+        return
+    if torch.cuda.is_current_stream_capturing():
         raise NotNow("first seen during CUDA graph capture: run the same shapes once before capturing")
-    autocasting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    try:
-        if autocasting and not keep_autocast:
-            torch.set_autocast_enabled(device.type, False)
-        with (
-            torch._C.DisableTorchFunction(),
-            temporarily_clear_interpreter_stack(),  # torch.func's transforms
-            torch._C._ExcludeDispatchKeyGuard(_BATCHED_GRADIENTS),
-            torch.inference_mode(False),  # also brings autograd back inside a registered operator
-            torch.no_grad(),
-            _saving_privately(),
-            torch.autograd.set_multithreading_enabled(False),
-        ):
-            yield
-    finally:
-        if autocasting:
-            torch.set_autocast_enabled(device.type, True)
+    if torch.cuda.get_sync_debug_mode():
+        raise NotNow("first seen under the sync debug mode, and a check would synchronise")
 
 
-def _saving_privately() -> AbstractContextManager[None]:
-    """Gradient checkpointing counts the tensors that are saved under it."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
-        return nullcontext()  # there are none, and adding any would raise
-    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)
+@scoped
+def beside_captures(scope: Scope, device: torch.device) -> None:
+    """Lets this thread wait for the device without ending a capture that the user has begun in another."""
+    if device.type == "cuda":
+        scope.change(swap := capture_mode_swap(), swap)
+
+
+def capture_mode_swap() -> Action:
+    """An action that relaxes this thread's capture mode, and puts it back when it is called again.
+
+    While the user captures a graph, CUDA otherwise forbids all threads to allocate, free or wait, and ends the capture.
+    """
+    if (library := libcuda()) is None:
+        return tuple
+    return partial(library.cuThreadExchangeStreamCaptureMode, ctypes.pointer(ctypes.c_int(RELAXED)))
+
+
+@cache
+def libcuda() -> Any:
+    """The driver, for the calls that a `Scope` makes: cuda-bindings may run Python code. None on other GPUs."""
+    with ignoring(OSError):
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return None

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch.overrides import _pop_mode_temporarily
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .scope import Scope, for_each, scoped
+
+_C: Any = torch._C
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class ThreadLocalDispatchMode(TorchDispatchMode):
-    """Torch's own sets process-wide flags and restores them on leaving, which goes wrong when two threads overlap."""
+    """Enter it under `without_modes`. Torch's own sets process-wide flags, which goes wrong when threads overlap."""
 
     def __enter__(self) -> Any:
         torch._C._push_on_torch_dispatch_stack(self)
@@ -28,14 +31,21 @@ class ThreadLocalDispatchMode(TorchDispatchMode):
         return False  # or the first use would import torch._dynamo, which takes a second
 
 
-@contextmanager
-def without_modes() -> Iterator[None]:
-    """Sets this thread's dispatch modes and function modes aside."""
-    with ExitStack() as stack:
-        stack.enter_context(_disable_current_modes())
-        for _ in range(torch._C._len_torch_function_stack()):
-            stack.enter_context(_pop_mode_temporarily())
-        yield
+_STACKS = (  # of function modes and of dispatch modes: depth, push and pop
+    (_C._len_torch_function_stack, _C._push_on_torch_function_stack, _C._pop_torch_function_stack),
+    (_C._len_torch_dispatch_stack, _C._push_on_torch_dispatch_stack, partial(_C._pop_torch_dispatch_stack, None)),
+)
+
+
+@scoped
+def without_modes(scope: Scope) -> None:
+    """Sets this thread's function modes and dispatch modes aside. Any that an interrupt leaves inside are dropped."""
+    if _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch):  # export's, which no stack here holds
+        scope.enter(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_C.DispatchKey.PreDispatch))
+    for depth, push, pop in _STACKS:
+        while depth():
+            scope.take(pop, push)
+        scope.defer(for_each(bool, zip(iter(depth, 0), iter(pop, None), strict=False)))  # pops until the depth is 0
 
 
 def never_compiled(function: Function) -> Function:

@@ -111,7 +111,14 @@ def bare():
 
 @pytest.mark.parametrize(
     "work",
-    [bare, lambda: torch.ones(2) @ torch.ones(3), lambda: {}[0], lambda: next(iter(())), lambda: plain(Late, 0, 0)],
+    [
+        bare,
+        lambda: torch.ones(2) @ torch.ones(3),
+        lambda: {}[0],
+        lambda: next(iter(())),
+        lambda: plain(Late, 0, 0),
+        lambda: signal.Signals(-1),
+    ],
 )
 def test_the_codes_own_errors_lead_to_a_fallback(work):
     with pytest.raises(Declined), declining("it failed"):

@@ -38,9 +38,16 @@ inline PyObject* out_of_date() {
   return PyErr_Format(PyExc_TypeError, "hf_fastnorm's compiled extension does not match its Python code: reinstall it");
 }
 
-// Says "not this way". The original code will meet any error for itself, but an interrupt would not come again.
+// Says "not this way", since the original code will meet any error for itself. But what a signal handler has raised
+// would not come again, so that stays set, and this gives null.
 inline PyObject* none_unless_interrupted() {
-  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
-  PyErr_Clear();
-  Py_RETURN_NONE;
+  if (!PyErr_Occurred()) Py_RETURN_NONE;
+  PyObject *raw_type, *raw_error, *raw_traceback;
+  PyErr_Fetch(&raw_type, &raw_error, &raw_traceback);
+  PyErr_NormalizeException(&raw_type, &raw_error, &raw_traceback);
+  const Owned type(raw_type), error(raw_error), traceback(raw_traceback);
+  if (!traceback && PyErr_GivenExceptionMatches(type.get(), PyExc_Exception)) Py_RETURN_NONE;  // no Python code ran
+  if (traceback) PyException_SetTraceback(error.get(), traceback.get());
+  const Owned errors(PyImport_ImportModule("hf_fastnorm.errors"));
+  return errors ? PyObject_CallMethod(errors.get(), "raise_if_foreign", "O", error.get()) : nullptr;
 }

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import Declined, declining
+from ..modes import without_modes
 from .graph import Call, ShapeTracer, Tracer, Value, calls_between, flattened
 from .moves import PICKS
 from .probes import Scale, is_dense, seeded
@@ -32,7 +32,7 @@ class Trace:
         self.operands: list[Value] = []
 
         def operand(tensor: Tensor) -> Tensor:
-            with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+            with without_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
                 probe = stand_in(tensor, len(self.operands))
                 probe = nn.Parameter(probe, False) if isinstance(tensor, nn.Parameter) else probe
                 self.operands.append(self.tracer.given(probe.requires_grad_(tensor.requires_grad)))

@@ -7,6 +7,7 @@ from textwrap import indent
 from types import MethodType
 from typing import Any
 
+from ..errors import raise_if_foreign
 from .observation import contents, is_unchanged
 from .resuming import Unfinished
 from .script import Gap, Method, Script, Segment, Stretch, Variable, used_by, variables_in
@@ -68,7 +69,8 @@ def play_maker(script: Script, calls_gaps: bool = True) -> Callable[..., Play]:
         if stretch.segment:
             run = f"{_targets(stretch.outputs)} = segment{index}{printer.text(stretch.inputs)}"
             # The layer's own code will meet the error too, and raise it from the right line.
-            lines.append(_tried(run, "except Exception:", "return Unfinished(done, False)") if calls_gaps else run)
+            otherwise = f"{printer.constant(raise_if_foreign)}(error)\nreturn Unfinished(done, False)"
+            lines.append(_tried(run, "except Exception as error:", otherwise) if calls_gaps else run)
         if gap := stretch.gap:
             result = script.stretches[index + 1].start.name
             lines.append(f"callee, given, named = {printer.text(gap[:3])}")

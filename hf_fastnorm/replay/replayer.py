@@ -149,6 +149,8 @@ class Replayer:
             return self._rest(size, f"{NOT_REPLAYED}only CUDA GPUs and CPUs have a player")
         if interception((hidden,)) or (device == "cuda" and torch.cuda.is_current_stream_capturing()):
             return _WATCHED
+        if device == "cuda" and torch.cuda.get_sync_debug_mode():
+            return f"{NOT_REPLAYED}the sync debug mode is on"
         rows = size[:-1].numel() if hidden.is_floating_point() else size.numel()
         if (
             not stack.always

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ...bits import same_bits
 from ...isolation import isolated
+from ...modes import without_modes
 from ...program.operations import FUNCTIONS
+from ...scope import Scope, scoped
 
 CODES = 1 << 16
 ONE_THREAD = 2048  # torch shares no kernel among threads up to so many elements
@@ -28,7 +27,7 @@ def table(name: str, dtype: torch.dtype) -> Tensor | None:
     """
     if len(FUNCTIONS[name].parameters) != 1:
         raise ValueError(f"{name} takes more than one input, so no table can hold it: give it a rule of its own")
-    with isolated(torch.device("cpu")), _disable_current_modes():
+    with without_modes(), isolated(torch.device("cpu")):
         codes = torch.arange(CODES, dtype=torch.int32, device="cpu").to(torch.int16).view(dtype)
         whole, *others = (_results(name, each) for each in (codes.view(-1, 1), _spaced(codes, 1), _spaced(codes, TAIL)))
         return whole if all(same_bits(whole, each) for each in others) else None
@@ -47,13 +46,8 @@ def _results(name: str, values: Tensor) -> Tensor:
     return torch.cat(results).flatten()
 
 
-@contextmanager
-def _flushing(flush: bool) -> Iterator[None]:
+@scoped
+def _flushing(scope: Scope, flush: bool) -> None:
     """The setting is this thread's own, and torch has no way to read it."""
     (denormal,) = struct.unpack("d", struct.pack("q", 1))
-    before = denormal == 0
-    torch.set_flush_denormal(flush)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(before)
+    scope.set(torch.set_flush_denormal, flush, before=denormal == 0)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from ...errors import BackendFailure
+from ...isolation import libcuda
+from ...scope import Scope, scoped
 from .. import native
 from ..interface import Launch, Pointer, packed
 
@@ -45,13 +47,10 @@ def primary_context(index: int) -> Any:
     return checked(driver().cuDevicePrimaryCtxRetain(_device(index)))
 
 
-@contextmanager
-def _current(context: Any) -> Iterator[None]:
-    driver().cuCtxPushCurrent(context)
-    try:
-        yield
-    finally:
-        driver().cuCtxPopCurrent()
+@scoped
+def in_context(scope: Scope, context: Any) -> None:
+    push = partial(libcuda().cuCtxPushCurrent_v2, ctypes.c_void_p(int(context)))
+    scope.change(push, partial(libcuda().cuCtxPopCurrent_v2, ctypes.pointer(ctypes.c_void_p())))
 
 
 def _overlapping() -> Any:
@@ -76,7 +75,7 @@ class Function(NamedTuple):
 
     @classmethod
     def load(cls, binary: bytes, name: str, device_index: int) -> Function:
-        with _current(primary_context(device_index)):
+        with in_context(primary_context(device_index)):
             library = checked(driver().cuLibraryLoadData(binary, [], [], 0, [], [], 0))
             kernel = checked(driver().cuLibraryGetKernel(library, name.encode()))
             function = checked(driver().cuKernelGetFunction(kernel))
@@ -86,7 +85,7 @@ class Function(NamedTuple):
     def spilled_bytes(self) -> int:
         """What each thread keeps in memory for want of registers."""
         attribute = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
-        with _current(primary_context(self.device_index)):
+        with in_context(primary_context(self.device_index)):
             return int(checked(driver().cuFuncGetAttribute(attribute, self.in_primary_context)))
 
     def bind(self, blocks: int, block: tuple[int, int], arguments: bytes, pointers: Sequence[Pointer]) -> Launch:
@@ -134,7 +133,7 @@ class _PythonLaunch(threading.local):
         # As `launch_where_torch_does` in csrc/host/cuda_launch.cpp.
         status, device = cuda.cuCtxGetDevice()
         stays = status == cuda.CUresult.CUDA_SUCCESS and int(device) == self._device
-        with nullcontext() if stays else _current(self._context):
+        with nullcontext() if stays else in_context(self._context):
             (status,) = cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._parameters), 0)
         if status != cuda.CUresult.CUDA_SUCCESS:
             raise RuntimeError(f"hf_fastnorm: a kernel launch failed with {status.name}")
