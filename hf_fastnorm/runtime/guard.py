@@ -9,8 +9,12 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from enum import IntEnum
+from functools import partial
+from operator import attrgetter
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..backends import native
@@ -74,6 +78,23 @@ _CHECKS: dict[int, Callable[[Any, Any, list[Any]], bool]] = {
     Check.IS_SLOT: lambda value, key, slots: value is slots[key],
     Check.IS_NOT_SLOT: lambda value, key, slots: value is not slots[key],
 }
+_FORMS: dict[int, str] = {  # how each step is printed
+    Read.CONSTANT: "{key}",
+    Read.ATTRIBUTE: "{value}.{name}",
+    Read.ITEM: "{value}[{key}]",
+    Read.NAMESPACE: "vars({value})",
+    Read.FIELD: "{value}.{name}",
+    Read.LENGTH: "len({value})",
+    Read.APPLY: "{key}({value})",
+    Read.ASK: "{key}()",
+    Check.IS: "{value} is {key}",
+    Check.SAME: "{value} == {key}",
+    Check.TYPE_IS: "type({value}) is {key}",
+    Check.IS_INSTANCE: "isinstance({value}, {key})",
+    Check.IS_SLOT: "{value} is {key}",
+    Check.IS_NOT_SLOT: "{value} is not {key}",
+}
+_PLAIN = (NoneType, bool, int, float, str, attrgetter, torch.dtype, torch.device, torch.layout)
 
 
 class Guard:
@@ -109,22 +130,71 @@ class Guard:
         outlines = [(guard.argument_count, guard.keywords, len(guard.steps)) for guard in (self, other)]
         return outlines[0] == outlines[1] and all(map(_same_step, self.steps, other.steps))
 
+    def failure(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """The first step that fails on this call, as Python, with the value that it met. None if the guard holds."""
+        if len(args) != self.argument_count or tuple(kwargs) != self.keywords:
+            return f"len(args) == {self.argument_count} and tuple(kwargs) == {self.keywords}"
+        slots = [function, *args, *kwargs.values()]
+        if (failed := _first_failure(self.steps, slots)) is None:
+            return None
+        return f"{self._expressions()[failed]}  (met {_brief(slots[self.steps[failed].slot])})"
+
+    def __str__(self) -> str:
+        """The checks as Python, one to a line."""
+        lines = zip(self.steps, self._expressions(), strict=True)
+        return "\n".join(expression for step, expression in lines if step.action in _CHECKS)
+
+    def _expressions(self) -> list[str]:
+        """One for each step."""
+        slots = ["function", *(f"args[{index}]" for index in range(self.argument_count)), *self.keywords]
+        expressions = []
+        for action, slot, key in self.steps:
+            other = slots[key] if action in (Check.IS_SLOT, Check.IS_NOT_SLOT) else _brief(key)
+            name = key if type(key) is str else getattr(key, "__name__", "") if action == Read.FIELD else ""
+            expressions.append(_FORMS[action].format(value=slots[slot], key=other, name=name))
+            if action in READS:
+                slots.append(expressions[-1])
+        return expressions
+
     def _evaluate(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], steps: Sequence[Step] | None = None
     ) -> tuple[Tensor, ...] | None:
         if len(args) != self.argument_count or tuple(kwargs) != self.keywords:
             return None
         slots = [function, *args, *kwargs.values()]
-        try:
-            for action, slot, key in self.steps if steps is None else steps:
-                if action in READS:
-                    slots.append(READS[action](slots[slot], key))
-                elif not _CHECKS[action](slots[slot], key, slots):
-                    return None
-        except Exception as error:  # the code itself will meet it
-            raise_if_foreign(error)
+        if _first_failure(self.steps if steps is None else steps, slots) is not None:
             return None
         return tuple(slots[slot] for slot in self.operand_slots)
+
+
+def _first_failure(steps: Sequence[Step], slots: list[Any]) -> int | None:
+    """Runs the steps, adding to `slots`, and gives the index of the first that fails or raises."""
+    for index, (action, slot, key) in enumerate(steps):
+        try:
+            if action in READS:
+                slots.append(READS[action](slots[slot], key))
+            elif not _CHECKS[action](slots[slot], key, slots):
+                return index
+        except Exception as error:  # the code itself will meet it
+            raise_if_foreign(error)
+            return index
+    return None
+
+
+def _brief(value: Any) -> str:
+    """A short name for a value. It calls no `__repr__` of the user's, nor a tensor's, which would synchronise."""
+    kind = type(value)
+    if value is MISSING:
+        return "MISSING"
+    if kind in (tuple, torch.Size):
+        return f"({', '.join(map(_brief, value))})"
+    if issubclass(kind, type | FunctionType | BuiltinFunctionType | ModuleType):
+        return str(value.__qualname__ if kind is FunctionType else value.__name__)
+    if kind is partial:
+        return f"partial({', '.join(map(_brief, (value.func, *value.args)))})"
+    if kind is CodeType:
+        return f"<code of {value.co_name}>"
+    return repr(value) if kind in _PLAIN else f"<{kind.__name__}>"
 
 
 def _same_step(a: Step, b: Step) -> bool:
