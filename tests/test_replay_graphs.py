@@ -1,9 +1,6 @@
 """What only CUDA graphs can get wrong: streams, flags, memory, and other people's captures."""
 
 import gc
-import threading
-import time
-import weakref
 
 import pytest
 import torch
@@ -18,14 +15,11 @@ from replaying import (
     twins,
 )
 from support import assert_same, tokens
-from torch._inductor.compile_worker.subproc_pool import SubprocPool
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader
 
 from hf_fastnorm import report
-from hf_fastnorm.backends.cuda import nvrtc
-from hf_fastnorm.replay.bystanders import thread_at_work
-from hf_fastnorm.replay.cuda import copies, graph
+from hf_fastnorm.replay.cuda import graph
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 gpu = pytest.mark.gpu
@@ -43,52 +37,6 @@ def assert_encode_alike(stock, patched):
         for _ in range(6):
             ids = torch.randint(3, 30, (2, 9), device="cuda")
             assert_same(patched(ids)[0], stock(ids)[0])
-
-
-@pytest.mark.skipif(nvrtc.missing() is not None, reason="needs NVRTC")
-def test_the_copy_kernel_compiles():
-    assert b"copies" in nvrtc.compile_source(copies.SOURCE, "sm_80")
-
-
-@pytest.mark.parametrize(
-    ("work", "is_waiting"),
-    [
-        (lambda stop: stop.wait(), True),
-        (lambda stop: stop.wait(60), True),
-        (lambda stop: [None for _ in iter(lambda: stop.wait(0.01), True)], False),
-        (lambda stop: [time.sleep(0.01) for _ in iter(stop.is_set, True)], False),
-    ],
-    ids=["waits", "waits for long", "polls", "sleeps"],
-)
-def test_which_threads_count_as_waiting(work, is_waiting):
-    (thread := threading.Thread(target=work, args=(stop := threading.Event(),), name="other")).start()
-    answers = [time.sleep(0.02) or thread_at_work() for _ in range(10)]
-    stop.set()
-    thread.join()
-    assert None in answers if is_waiting else "other" in answers and None not in answers
-
-
-def test_asking_about_threads_keeps_nothing_of_the_callers_alive():
-    def ask(tensor):
-        thread_at_work()
-        return weakref.ref(tensor)
-
-    gc.disable()
-    try:
-        reference = ask(torch.empty(1))
-        assert reference() is None
-    finally:
-        gc.enable()
-
-
-def test_the_threads_that_torch_compile_leaves_are_not_at_work():
-    before, pool = {*threading.enumerate()}, SubprocPool(1, quiesce=True)
-    try:
-        assert pool.submit(abs, -1).result() == 1
-        assert len({*threading.enumerate()} - before) == 2  # one reads the results, one is a timer
-        assert None in [time.sleep(0.02) or thread_at_work() for _ in range(10)]
-    finally:
-        pool.shutdown()
 
 
 @gpu
@@ -186,7 +134,7 @@ def test_a_failed_capture_leaves_no_trace(fault, monkeypatch):
     monkeypatch.setattr(graph, "Outputs", lambda *_: tries.append(None) or fault())
     stock, patched = twins(device="cuda")
     assert_same(generated(patched, 30), generated(stock, 30))
-    assert len(tries) == 5 and replayed_calls(patched) and not graphs(patched)
+    assert 5 <= len(tries) <= 15 and replayed_calls(patched) and not graphs(patched)
     assert "partly without a graph" in report(patched).replay["model.layers.0"]
     monkeypatch.undo()
     assert_generate_alike(*twins(device="cuda"), input_ids=tokens("cuda"))

@@ -1,12 +1,12 @@
 // Several copies of bytes in one launch. It is the first and the last node of each replayed CUDA graph.
 
-constexpr int kMostCopies = 16;
+constexpr int kMaxCopies = 32;
 
 // Packed by replay/cuda/copies.py.
 struct Arguments {
-  const char* sources[kMostCopies];
-  char* targets[kMostCopies];
-  long long bytes[kMostCopies];
+  const char* sources[kMaxCopies];
+  char* targets[kMaxCopies];
+  long long bytes[kMaxCopies];
 };
 
 template <class Piece>

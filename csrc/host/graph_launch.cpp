@@ -1,4 +1,4 @@
-// Launches a replayed segment's CUDA graph, as `Graph._play` in replay/cuda/graph.py does.
+// Launches a CUDA graph, as `_Launcher.play` in replay/cuda/graph.py does.
 #include <algorithm>
 #include <cstring>
 
@@ -7,25 +7,49 @@
 
 namespace {
 
-constexpr std::size_t kMostCopies = 16;     // as in csrc/cuda/copies.cu
 constexpr std::uintptr_t kAlignment = 256;  // as in replay/cuda/layouts.py
 
+// Packed by replay/cuda/copies.py.
 struct CopyNode {
   void *node, *parameters;
   std::uintptr_t* outer;  // the addresses among its arguments that lie outside the graph
+  std::size_t count;
 };
 
 // Packed by replay/cuda/graph.py.
 struct Handles {
   int (*get_context)(void**);
+  int (*set_context)(void*);
+  int (*get_device)(int*);
   int (*is_capturing)(void* stream, int* status);
   int (*set_parameters)(void* executable, void* node, const void* parameters);
   int (*launch)(void* executable, void* stream);
   void *context, *stream, *executable;
-  CopyNode in, out;
+  std::intptr_t device;
 };
 
-struct Weight {
+// Makes the graph's context current for a while, if another GPU's is, or none.
+class InContext {
+ public:
+  explicit InContext(const Handles& handles) : handles_(handles) {
+    handles.get_context(&before_);
+    if (before_ == handles.context) return;
+    int device;
+    is_green = before_ && !handles.get_device(&device) && device == handles.device;
+    handles.set_context(handles.context);
+  }
+  ~InContext() {
+    if (before_ != handles_.context) handles_.set_context(before_);
+  }
+
+  bool is_green = false;  // the one before: it has only a share of the graph's GPU
+
+ private:
+  const Handles& handles_;
+  void* before_ = nullptr;
+};
+
+struct InPlace {
   std::size_t place;
   std::uintptr_t address;
 };
@@ -33,27 +57,34 @@ struct Weight {
 // It borrows its objects from a tuple that is kept beside it.
 struct Graph {
   Handles handles;
-  std::vector<std::size_t> moving;
-  std::vector<Weight> weights;
+  std::vector<CopyNode> in, out;
+  std::vector<std::size_t> copied;
+  std::vector<std::uintptr_t> staged;  // where the graph keeps those inputs
+  std::vector<InPlace> in_place;
   std::vector<Thunk> allocators;
   Thunk current_stream;
   PyObject* finish;
   bool is_launching = false;  // in some thread, which has let go of the interpreter meanwhile
+  bool is_broken = false;     // its nodes may point anywhere, so it never runs again
 
-  // If not, an error may be set.
-  bool is_in_place() const {
-    void* context = nullptr;
+  // Whether its stream is current, and not being captured. An error may be set if not.
+  bool has_its_stream() const {
     int capturing = 0;
     const Owned stream(current_stream());
     if (!stream || PyLong_AsVoidPtr(stream.get()) != handles.stream) return false;
-    if (handles.get_context(&context) || context != handles.context) return false;
     return !handles.is_capturing(handles.stream, &capturing) && !capturing;
   }
 
-  int point(const CopyNode& node, const std::uintptr_t* addresses, std::size_t count) const {
-    if (std::equal(addresses, addresses + count, node.outer)) return 0;
-    std::copy_n(addresses, count, node.outer);
-    return handles.set_parameters(handles.executable, node.node, node.parameters);
+  // Gives the driver's error, or 0.
+  int point(const std::vector<CopyNode>& nodes, const std::uintptr_t* addresses) const {
+    for (const CopyNode& node : nodes) {
+      if (!std::equal(addresses, addresses + node.count, node.outer)) {
+        std::copy_n(addresses, node.count, node.outer);
+        if (const int error = handles.set_parameters(handles.executable, node.node, node.parameters)) return error;
+      }
+      addresses += node.count;
+    }
+    return 0;
   }
 };
 
@@ -69,14 +100,16 @@ PyObject* play(PyObject* self, PyObject* const* inputs, Py_ssize_t signed_count)
   Graph& graph = *graph_in(PyTuple_GetItem(self, 0));
   const Handles& handles = graph.handles;
   const std::size_t count = signed_count;
-  if (!graph.is_in_place()) return none_unless_interrupted();
-  for (const auto& [place, address] : graph.weights) {
+  const InContext context(handles);
+  if (context.is_green || !graph.has_its_stream()) return none_unless_interrupted();
+  for (const auto& [place, address] : graph.in_place) {
     if (place >= count || address_of(inputs[place]) != address) return none_unless_interrupted();
   }
-  std::uintptr_t sources[kMostCopies], targets[kMostCopies];
-  for (std::size_t index = 0; index < graph.moving.size(); ++index) {
-    sources[index] = graph.moving[index] < count ? address_of(inputs[graph.moving[index]]) : 0;
-    if (!sources[index] || (sources[index] - handles.in.outer[index]) % kAlignment) return none_unless_interrupted();
+  std::vector<std::uintptr_t> addresses(graph.copied.size() + graph.allocators.size());
+  std::uintptr_t *sources = addresses.data(), *targets = sources + graph.copied.size();
+  for (std::size_t index = 0; index < graph.copied.size(); ++index) {
+    sources[index] = graph.copied[index] < count ? address_of(inputs[graph.copied[index]]) : 0;
+    if (!sources[index] || (sources[index] - graph.staged[index]) % kAlignment) return none_unless_interrupted();
   }
   Owned made(PyTuple_New(graph.allocators.size()));
   for (std::size_t index = 0; made && index < graph.allocators.size(); ++index) {
@@ -86,10 +119,10 @@ PyObject* play(PyObject* self, PyObject* const* inputs, Py_ssize_t signed_count)
     targets[index] = address_of(tensor);
   }
   if (PyErr_Occurred()) return nullptr;
-  if (graph.is_launching) Py_RETURN_NONE;
+  if (graph.is_launching || graph.is_broken) Py_RETURN_NONE;
 
-  int error = graph.point(handles.in, sources, graph.moving.size());
-  if (!error) error = graph.point(handles.out, targets, graph.allocators.size());
+  int error = graph.point(graph.in, sources);
+  if (!error) error = graph.point(graph.out, targets);
   if (!error) {
     graph.is_launching = true;
     PyThreadState* state = PyEval_SaveThread();  // a launch blocks while the GPU's queue is full
@@ -98,7 +131,7 @@ PyObject* play(PyObject* self, PyObject* const* inputs, Py_ssize_t signed_count)
     graph.is_launching = false;
   }
   if (error) {
-    graph.handles.context = nullptr;  // its nodes may point anywhere now, so it never runs again
+    graph.is_broken = true;
     Py_RETURN_NONE;
   }
   if (graph.finish == Py_None) return made.release();
@@ -106,7 +139,7 @@ PyObject* play(PyObject* self, PyObject* const* inputs, Py_ssize_t signed_count)
   return given ? PyObject_CallFunctionObjArgs(graph.finish, made.get(), given.get(), nullptr) : nullptr;
 }
 
-PyMethodDef play_method = fast_method("play", play);
+PyMethodDef play_method = fast_method("play", catching<play>);
 
 template <class Item>
 std::vector<Item> unpacked(PyObject* bytes) {
@@ -116,21 +149,23 @@ std::vector<Item> unpacked(PyObject* bytes) {
 
 }  // namespace
 
-// bind_graph(handles, moving, weights, allocators, finish, current_stream, owner) -> play
+// bind_graph(handles, nodes_in, nodes_out, copied, in_place, allocators, finish, current_stream, owner) -> play
 PyObject* bind_graph(PyObject*, PyObject* parameters) {
   auto graph = std::make_unique<Graph>();
-  PyObject *handles, *moving, *weights, *allocators, *current_stream, *owner;
-  if (!PyArg_ParseTuple(parameters, "SSSO!OOO", &handles, &moving, &weights, &PyTuple_Type, &allocators, &graph->finish,
-                        &current_stream, &owner)) {
+  PyObject *handles, *in, *out, *copied, *in_place, *allocators, *current_stream, *owner;
+  if (!PyArg_ParseTuple(parameters, "SSSSSO!OOO", &handles, &in, &out, &copied, &in_place, &PyTuple_Type, &allocators,
+                        &graph->finish, &current_stream, &owner)) {
     return nullptr;
   }
-  graph->moving = unpacked<std::size_t>(moving);
-  graph->weights = unpacked<Weight>(weights);
+  graph->in = unpacked<CopyNode>(in);
+  graph->out = unpacked<CopyNode>(out);
+  graph->copied = unpacked<std::size_t>(copied);
+  graph->in_place = unpacked<InPlace>(in_place);
+  for (const CopyNode& node : graph->in) graph->staged.insert(graph->staged.end(), node.outer, node.outer + node.count);
   for (Py_ssize_t index = 0; index < PyTuple_Size(allocators); ++index) {
     graph->allocators.emplace_back(PyTuple_GetItem(allocators, index));
   }
-  const std::size_t copies = std::max(graph->moving.size(), graph->allocators.size());
-  if (PyBytes_Size(handles) != sizeof(Handles) || copies > kMostCopies) return out_of_date();
+  if (PyBytes_Size(handles) != sizeof(Handles) || graph->staged.size() != graph->copied.size()) return out_of_date();
   std::memcpy(&graph->handles, PyBytes_AsString(handles), sizeof(Handles));
   graph->current_stream = Thunk(current_stream);
 

@@ -61,7 +61,7 @@ class Replays:
 
     def held_bytes(self) -> int:
         stacks = {replayer.stack for replayer in self._alive()}
-        return sum(pool.bytes for stack in stacks for pool in list(stack.pools.values()))
+        return sum(stack.pool.bytes for stack in stacks)
 
 
 def replayed_calls(layers: list[Layer]) -> int:

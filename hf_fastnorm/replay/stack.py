@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Collection
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 
+from .cuda.pool import Pool
 from .player import Player
 
 MOST_SHAPES = 16
@@ -42,7 +42,7 @@ class Stack:
         self.verdict = Verdict()  # on the latest shape that a layer has counted
         self.credit: float = ALLOWANCE
         self.lock = threading.Lock()  # for recording
-        self.pools: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()  # by device and stream
+        self.pool = Pool()
 
     def shape(self, size: torch.Size) -> Shape:
         self.shapes[size] = found = self.shapes.pop(size, None) or Shape()

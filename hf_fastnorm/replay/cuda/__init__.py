@@ -1,1 +1,1 @@
-"""Plays segments as CUDA graphs."""
+"""Captures calls as CUDA graphs. `pool.Pool.capture` is the way in."""

@@ -1,14 +1,15 @@
-"""One segment of one layer as a CUDA graph.
+"""One call as a CUDA graph.
 
 It copies its inputs in and its outputs out, so it behaves as a function does: what it gives is the caller's to keep.
 """
 
 from __future__ import annotations
 
+import ctypes
 import struct
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -16,80 +17,157 @@ import torch
 from torch import Tensor
 
 from ...backends import native
-from ...backends.cuda.launch import checked, driver, primary_context
-from ..script import Segment
-from .copies import CopyNode
+from ...backends.cuda.launch import checked, driver, in_context, primary_context
+from ...isolation import RELAXED, capture_mode_swap, libcuda
+from ...scope import Scope, in_turn, scoped
+from .copies import Copies
 from .layouts import ALIGNMENT, Outputs, span, staging_for
-from .pool import Pool
 
 GRAPH_API_VERSION = 12000
 
-# Takes the segment's inputs, in the captured shapes and strides. It gives None, having run nothing, if a weight has
-# moved, an input is aligned otherwise, another stream or context is current, or the user is capturing a graph.
 Play = Callable[..., Sequence[Tensor] | None]
 
 
+def current_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def is_in_green_context(device: torch.device) -> bool:
+    """Such a context has only a share of the GPU, and streams of its own."""
+    status, current_device = driver().cuCtxGetDevice()
+    is_there = not status and int(current_device) == device.index
+    return is_there and int(driver().cuCtxGetCurrent()[1]) != int(primary_context(device.index))
+
+
 class Graph:
-    """`moving` and `weights` are the places of the tensors among the inputs. It keeps none of them alive."""
+    """Made by `Pool.capture`. It keeps no input alive, and may be dropped at any time.
+
+    `play` takes inputs with the captured shapes and strides. It gives None, having run nothing, if the graph is stale,
+    an input is aligned otherwise, another stream or a green context is current, or the user is capturing.
+    """
 
     def __init__(
-        self, segment: Segment, inputs: Sequence[Any], moving: Sequence[int], weights: Sequence[int], pool: Pool
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Any],
+        in_place: Collection[int],
+        device: torch.device,
+        stream: int,
+        owner: object,
     ) -> None:
-        self.pool, self._moving, self._weights = pool, moving, weights
-        self._weight_addresses = [inputs[at].data_ptr() for at in weights]
-        self._current_stream = partial(torch._C._cuda_getCurrentRawStream, pool.device.index)
-        self._stream, self._context = self._current_stream(), int(primary_context(pool.device.index))
-        self._lock, captured = threading.Lock(), list[Any]()
-        weakref.finalize(self, _destroy, captured).atexit = False
-        with pool.capturing(captured) as stream:
-            staged = [staging_for(each) if at in moving else each for at, each in enumerate(inputs)]
-            inner, sizes = [staged[at].data_ptr() for at in moving], [span(staged[at]) for at in moving]
-            self._in = CopyNode(pool.device, stream, inner, sizes, inwards=True)
-            outputs = segment(*staged)
-            self._outputs = Outputs(outputs, staged)
-            self._out = CopyNode(pool.device, stream, self._outputs.captured, self._outputs.sizes, inwards=False)
-        self._executable = checked(driver().cuGraphInstantiate(captured[0], 0))
-        captured.append(self._executable)
+        """It is captured on the current stream, and runs on `stream`. `owner` holds the memory."""
+        self._addresses = {place: inputs[place].data_ptr() for place in in_place}
+        tensors = (place for place, value in enumerate(inputs) if isinstance(value, Tensor) and value.numel())
+        copied = [place for place in tensors if place not in self._addresses]
+        side, lifetime, captured = current_stream(device), Scope(), ctypes.c_void_p()
+        with capturing(side, captured, lifetime):
+            staged = list(inputs)
+            for place in copied:
+                staged[place] = staging_for(inputs[place])
+            inner = [staged[place] for place in copied]
+            copy_in = Copies(device, side, [*map(Tensor.data_ptr, inner)], [*map(span, inner)], inwards=True)
+            results = function(*staged)
+            outputs = Outputs(results, staged, device)
+            copy_out = Copies(device, side, outputs.captured, outputs.sizes, inwards=False)
+        executable = _instantiated(captured, lifetime)
+        self.nodes: int = driver().cuGraphGetNodes(captured.value, 0)[2]
+        launcher = _Launcher(device, stream, executable, copied, self._addresses, copy_in, copy_out, outputs)
+        launcher.kept = lifetime, owner
+        self.play: Play = launcher.play if native.extension is None else launcher.compiled()
 
-    def has_weights_of(self, inputs: Sequence[Any]) -> bool:
-        return [inputs[at].data_ptr() for at in self._weights] == self._weight_addresses
+    def is_stale(self, inputs: Sequence[Any]) -> bool:
+        """Whether a tensor that it uses in place has moved."""
+        return _has_moved(self._addresses, inputs)
 
-    def bind(self) -> Play:
-        """Call it once. The function keeps the graph alive."""
-        if native.extension is None:
-            return self._play
-        handles = struct.pack("7P", *_driver_addresses(), self._context, self._stream, int(self._executable))
-        weights = [part for pair in zip(self._weights, self._weight_addresses, strict=True) for part in pair]
-        numbers = (struct.pack(f"{len(each)}Q", *each) for each in (self._moving, weights))
+
+def _has_moved(addresses: dict[int, int], inputs: Sequence[Any]) -> bool:
+    return any(inputs[place].data_ptr() != address for place, address in addresses.items())
+
+
+@scoped
+def capturing(scope: Scope, stream: int, graph: ctypes.c_void_p, lifetime: Scope) -> None:
+    """Captures the stream into `graph`, which is destroyed with `lifetime`, and stays null if the capture fails.
+
+    It goes through the driver: while torch captures, any thread that draws a random number gets an error.
+    """
+    _destroy_with(lifetime, libcuda().cuGraphDestroy, graph)
+    scope.defer(partial(libcuda().cuStreamEndCapture, ctypes.c_void_p(stream), ctypes.pointer(graph)))
+    checked((driver().CUresult(libcuda().cuStreamBeginCapture_v2(ctypes.c_void_p(stream), RELAXED)),))
+
+
+def _instantiated(graph: ctypes.c_void_p, lifetime: Scope) -> int:
+    _destroy_with(lifetime, libcuda().cuGraphExecDestroy, executable := ctypes.c_void_p())
+    status = libcuda().cuGraphInstantiateWithFlags(ctypes.pointer(executable), graph, ctypes.c_ulonglong(0))
+    checked((driver().CUresult(status),))
+    return executable.value or 0
+
+
+def _destroy_with(lifetime: Scope, destroy: Callable[..., int], handle: ctypes.c_void_p) -> None:
+    """That may be in the middle of the user's capture. The driver lets launches that are under way finish."""
+    swap = capture_mode_swap()
+    lifetime.defer(in_turn(swap, partial(destroy, handle), swap))
+
+
+class _Launcher:
+    kept: object  # what must live as long as it can launch
+
+    def __init__(
+        self,
+        device: torch.device,
+        stream: int,
+        executable: int,
+        copied: Sequence[int],
+        addresses: dict[int, int],
+        copy_in: Copies,
+        copy_out: Copies,
+        outputs: Outputs,
+    ) -> None:
+        self._device, self._stream, self._executable = device, stream, executable
+        self._copied, self._addresses, self._in, self._out, self._outputs = (
+            copied,
+            addresses,
+            copy_in,
+            copy_out,
+            outputs,
+        )
+        self._context, self._lock = int(primary_context(device.index)), threading.Lock()
+
+    def compiled(self) -> Play:
+        """As `play`, but faster: csrc/host/graph_launch.cpp."""
+        where = self._context, self._stream, self._executable, self._device.index
+        handles = struct.pack("10P", *_driver_addresses(), *where)
+        in_place = [number for pair in self._addresses.items() for number in pair]
+        numbers = (struct.pack(f"{len(items)}Q", *items) for items in (self._copied, in_place))
         outputs = tuple(self._outputs.allocators), self._outputs.finish
-        packed = handles + self._in.packed + self._out.packed
-        play: Play = native.extension.bind_graph(packed, *numbers, *outputs, self._current_stream, self)
+        stream = partial(torch._C._cuda_getCurrentRawStream, self._device.index)
+        play: Play = native.extension.bind_graph(
+            handles, self._in.packed, self._out.packed, *numbers, *outputs, stream, self
+        )
         return play
 
-    def _play(self, *inputs: Any) -> Sequence[Tensor] | None:
-        """csrc/host/graph_launch.cpp does the same, faster."""
-        is_in_place = int(driver().cuCtxGetCurrent()[1]) == self._context and self._current_stream() == self._stream
-        if not is_in_place or torch.cuda.is_current_stream_capturing() or not self.has_weights_of(inputs):
+    def play(self, *inputs: Any) -> Sequence[Tensor] | None:
+        if current_stream(self._device) != self._stream or _has_moved(self._addresses, inputs):
             return None
-        sources = [inputs[at].data_ptr() for at in self._moving]
-        if any(not new or (new - old) % ALIGNMENT for new, old in zip(sources, self._in.addresses, strict=True)):
+        sources = [inputs[place].data_ptr() for place in self._copied]
+        if any(not new or (new - old) % ALIGNMENT for new, old in zip(sources, self._in.inner, strict=True)):
             return None
-        made = tuple(allocate() for allocate in self._outputs.allocators)
-        with self._lock:
-            for node, addresses in ((self._in, sources), (self._out, [each.data_ptr() for each in made])):
-                if addresses != node.addresses:
-                    node.point_at(self._executable, addresses)
-            checked(driver().cuGraphLaunch(self._executable, self._stream))
+        is_current = int(driver().cuCtxGetCurrent()[1]) == self._context
+        if not is_current and is_in_green_context(self._device):
+            return None
+        with nullcontext() if is_current else in_context(self._context):
+            if any(driver().cuStreamIsCapturing(self._stream)):
+                return None
+            made = tuple(allocate() for allocate in self._outputs.allocators)
+            with self._lock:
+                self._in.point_at(self._executable, sources)
+                self._out.point_at(self._executable, [tensor.data_ptr() for tensor in made])
+                checked(driver().cuGraphLaunch(self._executable, self._stream))
         return made if self._outputs.finish is None else self._outputs.finish(made, inputs)
 
 
 @cache
 def _driver_addresses() -> list[int]:
-    names = (b"cuCtxGetCurrent", b"cuStreamIsCapturing", b"cuGraphExecKernelNodeSetParams", b"cuGraphLaunch")
+    """As `Handles` in csrc/host/graph_launch.cpp starts."""
+    of_contexts = b"cuCtxGetCurrent", b"cuCtxSetCurrent", b"cuCtxGetDevice"
+    names = (*of_contexts, b"cuStreamIsCapturing", b"cuGraphExecKernelNodeSetParams", b"cuGraphLaunch")
     return [int(checked(driver().cuGetProcAddress(name, GRAPH_API_VERSION, 0))) for name in names]
-
-
-def _destroy(captured: list[Any]) -> None:
-    """The driver waits for launches that are under way."""
-    for destroy, each in zip((driver().cuGraphDestroy, driver().cuGraphExecDestroy), captured, strict=False):
-        destroy(each)

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from ...errors import Declined
 from ...runtime.planner import allocator
-from ..operators import storage_of
 
 ALIGNMENT = 256  # cuBLAS picks its kernel by an address's alignment, up to this
-MOST_BYTES = 64 << 20  # of one tensor
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
 
 
 def span(tensor: Tensor) -> int:
@@ -25,8 +27,8 @@ def span(tensor: Tensor) -> int:
 
 def staging_for(tensor: Tensor) -> Tensor:
     """An empty tensor that lies in memory just as this one does."""
-    if span(tensor) > MOST_BYTES or tensor.is_conj():
-        raise Declined("copying a segment's input would take too long")
+    if tensor.is_conj() or tensor.is_neg():
+        raise Declined("an input is a conjugated or negated view")
     size = tensor.element_size()
     offset = tensor.data_ptr() % ALIGNMENT // size
     return tensor.new_empty(offset + span(tensor) // size).as_strided(tensor.shape, tensor.stride(), offset)
@@ -34,16 +36,17 @@ def staging_for(tensor: Tensor) -> Tensor:
 
 class _View(NamedTuple):
     base: int  # its place among the new tensors and then the inputs
-    geometry: tuple[torch.Size, tuple[int, ...], int] | None = (
-        None  # shape, strides, and offset from the base. None for the base itself.
-    )
+    # Shape, strides, and offset from the base. None for the base itself.
+    geometry: tuple[torch.Size, tuple[int, ...], int] | None = None
 
 
 class Outputs:
     """Makes new tensors that share memory with each other and with the inputs as the captured outputs do."""
 
-    def __init__(self, outputs: Sequence[Tensor], inputs: Sequence[Any]) -> None:
-        given = {storage_of(each): at for at, each in enumerate(inputs) if isinstance(each, Tensor)}
+    def __init__(self, outputs: Sequence[Tensor], inputs: Sequence[Any], device: torch.device) -> None:
+        if not all(isinstance(output, Tensor) and output.device == device for output in outputs):
+            raise Declined("it gives something other than tensors on its GPU")
+        given = {storage_of(value): place for place, value in enumerate(inputs) if isinstance(value, Tensor)}
         bases: dict[int, Tensor] = {}
         for each in outputs:
             if storage_of(each) not in given and storage_of(each) not in bases:
@@ -64,15 +67,13 @@ class Outputs:
 def _whole(tensor: Tensor) -> Tensor:
     """The tensor itself if it reaches over all its storage, or else a flat one that does."""
     size = tensor.untyped_storage().nbytes()
-    if size > MOST_BYTES:
-        raise Declined("copying a segment's output would take too long")
     return tensor if span(tensor) == size else tensor.as_strided((size // tensor.element_size(),), (1,), 0)
 
 
 def _view(tensor: Tensor, place: int, tensors: Sequence[Tensor]) -> _View:
     base = tensors[place]
     if base.dtype != tensor.dtype or tensor.is_conj() or tensor.is_neg():
-        raise Declined("a segment gives a view in another dtype")
+        raise Declined("it gives a view in another dtype")
     offset = int(tensor.storage_offset() - base.storage_offset())
     return _View(place, None if tensor is base else (tensor.shape, tensor.stride(), offset))
 

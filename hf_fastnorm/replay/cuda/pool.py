@@ -1,99 +1,201 @@
-"""The memory in which a model's graphs work, and the stream on which they are captured.
+"""Captures a model's graphs, and owns the memory in which they work.
 
-Nothing in a pool outlasts a launch, and one stream runs all its graphs in turn. So they all share the same few blocks.
+No tensor in that memory outlasts a launch, and one stream runs its graphs in turn. So they all share a few blocks.
 """
 
 from __future__ import annotations
 
-import weakref
+import ctypes
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from ...backends.cuda.launch import checked, driver
-from ...errors import NotNow
+from ...backends.cuda import nvrtc
+from ...backends.cuda.launch import checked, driver, primary_context
+from ...errors import Declined, NotNow, declining
+from ...isolation import beside_captures, require_free_to_synchronise
+from ...program.program import FLOAT_DTYPES
+from ...scope import Scope, for_each, in_turn, scoped
+from . import copies
+from .gate import closed_gate
+from .graph import Graph, capturing, current_stream, is_in_green_context
 
-LEAST_FREE_BYTES = 512 << 20  # a program that only just fits must go on fitting
+MIN_FREE_BYTES = 512 << 20  # a program that only just fits must go on fitting
+MAX_STREAMS = 4  # each needs memory of its own
 
 _C: Any = torch._C
 PoolId = tuple[int, int]
 
 
-class _Side(NamedTuple):
-    """cuBLAS keeps a workspace for each stream, and the graphs hold its address.
-
-    Torch can only free all workspaces at once, as `torch.compile` does, which would break the user's own graphs. So
-    ours lies in a pool that is never given back, and the next model takes over both.
-    """
-
-    stream: torch.cuda.Stream  # our own: those of torch's are lent to other threads too
-    workspace: PoolId
-
-
-_spare: defaultdict[int, list[_Side]] = defaultdict(list)  # by device
-
-
 class Pool:
-    """Make it with its device current."""
+    """The memory of one model's graphs. It is given back when the pool and its graphs have gone."""
 
-    def __init__(self, device: torch.device) -> None:
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        if torch.cuda.mem_get_info(device)[0] + cached < LEAST_FREE_BYTES:
-            raise NotNow("the GPU has too little free memory")
-        self.device, self._id = device, torch.cuda.graph_pool_handle()
-        try:
-            self._side = _spare[device.index].pop()
-        except IndexError:
-            stream = checked(driver().cuStreamCreate(driver().CUstream_flags.CU_STREAM_NON_BLOCKING))
-            self._side = _Side(torch.cuda.ExternalStream(int(stream), device), torch.cuda.graph_pool_handle())
-            _hold(device, self._side.workspace)
-        _hold(device, self._id)
-        weakref.finalize(self, _release, device, self._id, self._side).atexit = False
+    def __init__(self) -> None:
+        self._memories: dict[tuple[int, int], _Memory] = {}  # by device and stream
 
     @property
     def bytes(self) -> int:
-        ours = (self._id, self._side.workspace)
-        return sum(each["total_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] in ours)
+        """What torch's allocator holds for it."""
+        pools = [pool for memory in [*self._memories.values()] for pool in (memory.pool, memory.side.workspaces)]
+        return sum(segment["total_size"] for pool in pools for segment in torch.cuda.memory_snapshot(pool))
 
-    @contextmanager
-    def capturing(self, captured: list[Any]) -> Iterator[int]:
-        """Gives the stream, and puts the graph in the list if all goes well.
+    def capture(
+        self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], in_place: Collection[int] = ()
+    ) -> Graph:
+        """A graph of `function(*inputs)` for the current stream. Raises `Declined` or `NotNow`.
 
-        It goes through the driver: while torch captures, any thread that draws a random number gets an error.
+        `inputs` must hold every tensor that the function touches. Those at the places `in_place` are used where they
+        lie, as weights should be, and as any that it writes to must be. The others are copied in at each launch.
+        The function is called once, and must keep none of the tensors that it makes: nothing runs on the GPU.
         """
-        stream, cuda = self._side.stream, driver()
-        with torch.cuda.stream(stream):
-            with _allocating_in(self.device, self._side.workspace):
-                torch.cuda.current_blas_handle()
-            with _allocating_in(self.device, self._id):
-                mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-                checked(cuda.cuStreamBeginCapture(stream.cuda_stream, mode))
+        device = _require_capturable(inputs)
+        key = device.index, current_stream(device)
+        try:
+            with closed_gate(), beside_captures(device), _on_device(device), declining("the capture failed"):
+                _require_room(device)
+                if key not in self._memories:
+                    if sum(index == device.index for index, _ in self._memories) >= MAX_STREAMS:
+                        raise NotNow("the model runs on too many streams")
+                    self._memories[key] = _Memory(device, key[1])
                 try:
-                    yield stream.cuda_stream
-                finally:
-                    status, graph = cuda.cuStreamEndCapture(stream.cuda_stream)
-                    captured += [] if status else [graph]
-        checked((status,))
+                    graph = self._memories[key].capture(function, inputs, in_place)
+                    _require_room(device)
+                except (torch.OutOfMemoryError, _NoRoom):
+                    del self._memories[key]  # it has grown too large, and goes with the graphs that it already has
+                    raise
+                return graph
+        except torch.OutOfMemoryError:
+            raise NotNow("memory ran out during the capture") from None
 
 
-@contextmanager
-def _allocating_in(device: torch.device, pool: PoolId) -> Iterator[None]:
-    _C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
-    try:
-        yield
-    finally:
-        _C._cuda_endAllocateToPool(device.index, pool)
-        _C._cuda_releasePool(device.index, pool)
+class _NoRoom(NotNow):
+    pass
 
 
-def _hold(device: torch.device, pool: PoolId) -> None:
-    _C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
-    _C._cuda_endAllocateToPool(device.index, pool)
+def _require_capturable(inputs: Sequence[Any]) -> torch.device:
+    """Gives the inputs' GPU."""
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    if len({tensor.device for tensor in tensors}) != 1 or not tensors[0].is_cuda:
+        raise Declined("its tensors are not all on one GPU")
+    if reason := nvrtc.missing():
+        raise Declined(reason)
+    if (allocator := torch.cuda.get_allocator_backend()) != "native":
+        raise Declined(f"the allocator ({allocator}) cannot set memory aside for a graph")
+    caches_casts = torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled()
+    if caches_casts and any(tensor.requires_grad and tensor.dtype == torch.float32 for tensor in tensors):
+        raise Declined("autocast keeps its own copies of the weights")
+    device = tensors[0].device
+    require_free_to_synchronise(device)
+    if is_in_green_context(device):
+        raise NotNow("a green context is current")
+    return device
 
 
-def _release(device: torch.device, pool: PoolId, side: _Side) -> None:
-    _C._cuda_releasePool(device.index, pool)
-    _spare[device.index].append(side)
+def _require_room(device: torch.device) -> None:
+    """What torch has cached does not count: a pool cannot use it."""
+    free, total = torch.cuda.mem_get_info(device)
+    if (fraction := torch.cuda.get_per_process_memory_fraction(device)) < 1:
+        free = min(free, int(fraction * total) - torch.cuda.memory_reserved(device))
+    if free < MIN_FREE_BYTES:
+        raise _NoRoom("the GPU has too little free memory")
+
+
+class _Side(NamedTuple):
+    """A stream to capture on, and the pool that holds its workspaces.
+
+    cuBLAS and cuBLASLt keep a workspace for each stream, and the graphs hold its address. Torch can only free all
+    workspaces at once, as `torch.compile` does, which would break the user's own graphs. So ours lie in a pool that is
+    never given back, and the next model takes over both.
+    """
+
+    stream: torch.cuda.Stream  # our own: those of torch's are lent to other threads too
+    workspaces: PoolId
+
+
+# Each with the pool that it served last. They are kept by the device and stream on which the graphs run, so that the
+# last model's launches end before the next one's start.
+_spare_sides: defaultdict[tuple[int, int], list[tuple[_Side, PoolId]]] = defaultdict(list)
+_for_good = Scope()
+
+
+class _Memory:
+    """The allocator's pool for the graphs that run on one stream. Each of them keeps it alive."""
+
+    def __init__(self, device: torch.device, stream: int) -> None:
+        self.device, self._stream, self.pool = device, stream, torch.cuda.graph_pool_handle()
+        spare, self._lifetime = _spare_sides[device.index, stream], Scope()
+        self.side = _taken_from(spare) or _new_side(device)
+        self._lifetime.defer(partial(spare.append, (self.side, self.pool)))
+        with _allocating_in(device, self.pool, holder=self._lifetime):
+            pass
+
+    def capture(
+        self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], in_place: Collection[int]
+    ) -> Graph:
+        device, stream = self.device, self.side.stream
+        copies.kernel(device)
+        with _on_stream(stream):
+            self._require_own_memory()
+            with _allocating_in(device, self.side.workspaces):
+                _make_workspaces(stream, inputs)
+            with _allocating_in(device, self.pool):
+                return Graph(function, inputs, in_place, device, self._stream, owner=self)
+
+    def _require_own_memory(self) -> None:
+        """Tries whether a new tensor really comes from the pool."""
+        with _allocating_in(self.device, self.pool):
+            _probe = torch.empty(1, device=self.device)
+        if _C._cuda_checkPoolLiveAllocations(self.device.index, self.pool, set()):  # it is empty
+            raise NotNow("torch's allocator does not cache, or another memory pool is in use")
+
+
+def _taken_from(spare: list[tuple[_Side, PoolId]]) -> _Side | None:
+    """Not one that has left memory in use in its last pool: some other library may keep that for the stream."""
+    for index, (_, pool) in enumerate(spare):
+        if not any(segment["allocated_size"] for segment in torch.cuda.memory_snapshot(pool)):
+            return spare.pop(index)[0]
+    return None
+
+
+def _new_side(device: torch.device) -> _Side:
+    stream = checked(driver().cuStreamCreate(driver().CUstream_flags.CU_STREAM_NON_BLOCKING))
+    side = _Side(torch.cuda.ExternalStream(int(stream), device), torch.cuda.graph_pool_handle())
+    with _allocating_in(device, side.workspaces, holder=_for_good):
+        return side
+
+
+def _make_workspaces(stream: torch.cuda.Stream, inputs: Sequence[Any]) -> None:
+    """Has this thread's cuBLAS and cuBLASLt allocate theirs, if they have none for the stream."""
+    torch.cuda.current_blas_handle()
+    # Kernels for a dtype that the model does not use would have to be loaded.
+    dtypes = (value.dtype for value in inputs if isinstance(value, Tensor) and value.dtype in FLOAT_DTYPES)
+    square = torch.empty(16, 16, dtype=next(dtypes, torch.float32), device=stream.device)
+    with capturing(stream.cuda_stream, ctypes.c_void_p(), Scope()):  # it must not run: a graph may be using them
+        torch.addmm(square[0], square, square)
+
+
+@scoped
+def _on_device(scope: Scope, device: torch.device) -> None:
+    scope.take(partial(_C._cuda_exchangeDevice, device.index), _C._cuda_maybeExchangeDevice)
+    checked(driver().cuCtxSetCurrent(primary_context(device.index)))  # a new thread has none yet
+    # A cast that the function left in autocast's cache would never have been computed.
+    scope.set(torch.set_autocast_cache_enabled, False, before=torch.is_autocast_cache_enabled())
+
+
+@scoped
+def _on_stream(scope: Scope, stream: torch.cuda.Stream) -> None:
+    switch = partial(_C._cuda_setStream, stream.stream_id, stream.device_index, stream.device_type)
+    scope.change(switch, partial(_C._cuda_setStream, *_C._cuda_getCurrentStream(stream.device_index)))
+
+
+@scoped
+def _allocating_in(scope: Scope, device: torch.device, pool: PoolId, holder: Scope | None = None) -> None:
+    """Sends this thread's allocations to the pool. That counts as a use of the pool, which ends with `holder`."""
+    begun: list[PoolId] = []
+    (holder or scope).defer(for_each(partial(_C._cuda_releasePool, device.index), begun))
+    begin = partial(_C._cuda_beginAllocateCurrentThreadToPool, device.index, pool)
+    scope.change(in_turn(begin, partial(begun.append, pool)), partial(_C._cuda_endAllocateToPool, device.index, pool))
