@@ -56,10 +56,10 @@ class Trace:
         return Work(tuple(self.operands), self.results, self.scale)
 
     @property
-    def names_sizes(self) -> bool:
-        """Whether a call has a leading size among its arguments, which the code may have taken from anywhere."""
+    def named_sizes(self) -> set[int]:
+        """The leading sizes among the calls' arguments, which the code may have taken from anywhere."""
         given = (call.arguments.get(name, ()) for call in self.calls for name in SIZE_ARGUMENTS)
-        return any(self.scale.is_scaled(size) for size in flattened(given))
+        return {size for size in flattened(given) if self.scale.is_scaled(size)}
 
 
 def trace(run: Run, tensors: Sequence[Tensor], gradients: bool) -> Trace:

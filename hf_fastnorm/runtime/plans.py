@@ -14,6 +14,7 @@ from ..errors import Declined, NotNow, declining
 from ..isolation import isolated
 from ..modes import without_modes
 from ..program.gradients import nodes_of
+from ..program.graph import Value
 from ..program.operations import FUNCTIONS
 from ..program.probes import Parked, Scale
 from ..program.schedule import require_expressible
@@ -77,13 +78,25 @@ class Traced:
         """A function that `is_ours` takes all sizes from its tensors, and need not save just what stock would."""
         work = trace.work._replace(has_original=has_original, least_calls=1 if is_ours else 2)
         require_expressible(work)
-        self.trace, self.depends_on_sizes = trace, not is_ours and (reads_leading_sizes or trace.names_sizes)
+        self.trace, self._reads_sizes = trace, reads_leading_sizes
+        self.depends_on_sizes = not is_ours and (reads_leading_sizes or bool(trace.named_sizes))
         self.is_activation = _is_activation(trace)
         with declining("gradients are needed, and autograd could not be traced"):
             self.nodes = [TracedNode(node) for node in nodes_of(trace, copies=not is_ours)] if trace.gradients else []
         extras = (value for each in self.nodes for value in each.node.extras)
         parked = Parked(() if self.nodes else trace.tracer.probes)  # autograd may yet be traced on them again
         self.planner = Planner(work._replace(results=(*trace.results, *extras)), parked)
+
+    def confirm(self, run: Run, scale: Scale) -> dict[Value, tuple[int, ...]]:
+        """Runs the code at full size, and gives its results' strides. Raises `Declined` if it differs there."""
+        strides = dict(zip(self.trace.results, confirmed_strides(self.trace, run, scale), strict=True))
+        # If the code reads no leading size, then one in the trace is either torch's own doing, as in `flatten`, or a
+        # constant that only looks like one. Once each has grown with the tensors, it is the first, for every shape.
+        have_grown = all(scale.grow(size) != size for size in self.trace.named_sizes)
+        as_traced = all(each == scale.grow_all(value.probe.stride()) for value, each in strides.items())
+        if have_grown and as_traced and not self._reads_sizes:
+            self.depends_on_sizes = False
+        return strides
 
 
 def _is_activation(trace: Trace) -> bool:
@@ -117,7 +130,8 @@ class Plans:
         self._traces: Traces = {} if traces is None else traces
         self._refusals: Counter[Hashable] = Counter()
         self._by_signature: dict[Hashable, Plan] = {}
-        self._likeliest: dict[Hashable, Plan] = {}  # by rough signature: the last plan that served
+        # By rough signature, the last plan that served. It finds a length that comes back in 30 µs instead of 65.
+        self._likeliest: dict[Hashable, Plan] = {}
 
     def refusal(self, reason: object) -> Plan:
         return refusal(reason, self._wording, self._options)
@@ -181,7 +195,7 @@ class Plans:
         layouts = [scale.shrink(each) for each in inputs]
         if traced.depends_on_sizes or any(layout.overlaps or layout.loose for layout in layouts):
             with without_modes(), isolated(inputs[0].device, keep_autocast=True):
-                strides = dict(zip(trace.results, confirmed_strides(trace, run, scale), strict=True))
+                strides = traced.confirm(run, scale)
         attaches = bool(traced.nodes) and needs_gradients(inputs)
         if attaches and traced.is_activation and inputs[0].is_cpu and self._options.backend == "auto":
             raise Declined(SLOWER_IN_TRAINING)
