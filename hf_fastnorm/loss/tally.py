@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from ..errors import Declined
@@ -22,9 +22,8 @@ class Tally(NamedTuple):
         """Raises if the options are strict."""
         follow(refusal(reason, Wording(subject="the loss"), self.options), (), self.calls)
 
-    @contextmanager
-    def deciding(self, decider: Hashable, require: Callable[[], None]) -> Iterator[bool]:
-        """Gives whether to serve the call. `require` raises `Declined` if not.
+    def deciding(self, decider: Hashable, require: Callable[[], None]) -> AbstractContextManager[object]:
+        """Around the call. What it gives is true if that is to be served. `require` raises `Declined` if not.
 
         A checkpoint's recomputation must save what its forward pass saved, whatever modes or hooks have come or gone.
         """
@@ -35,12 +34,8 @@ class Tally(NamedTuple):
             entry.write(reason and checkpoints.NOT_IN_FORWARD)
         if reason:
             self.fall_back(reason)
-            yield False
-        elif is_bound:
-            with without_modes():
-                yield True
-        else:
-            yield True
+            return nullcontext(False)
+        return without_modes() if is_bound else nullcontext(True)
 
 
 def _objection(require: Callable[[], None]) -> str | None:
