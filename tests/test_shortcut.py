@@ -221,12 +221,14 @@ def test_without_torchs_tensor_guards_calls_still_match(gradients, device, monke
     x, long_way, call = randn(4, 64, device=device), [], Region.call_the_long_way
     monkeypatch.setattr(Region, "call_the_long_way", lambda *args: long_way.append(None) or call(*args))
     with torch.set_grad_enabled(gradients):
-        for number, each in enumerate((x, x[:3], x.half(), x.repeat(1, 2)[:, :64]), start=1):
+        for number, each in enumerate((x, x[:3], x[None], x.repeat(1, 2)[:, :64]), start=1):
             for _ in range(3):
                 assert_same(patched(each), stock(each))
             assert len(long_way) == number
     assert all_calls(patched) == {device: 12}
     matches = matcher([x])
-    assert matches(x + 1) and not any(map(matches, (x.to_sparse(), x.to("meta"), nn.Parameter(x), x._neg_view())))
+    assert matches(x + 1) and not any(
+        map(matches, (x.half(), x.to_sparse(), x.to("meta"), nn.Parameter(x), x._neg_view()))
+    )
     with torch.autocast(device):
         assert not matches(x)

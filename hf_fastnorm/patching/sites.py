@@ -93,7 +93,7 @@ class Site:
         if region is None:
             wording = self.wording._replace(subject=f"the {self.kind} region in {type(module).__name__}")
             # Guards hold classes, and a class may hold its module. So share them only where those are the same anyway.
-            likeness = self, type(module), *(type(module._modules.get(name)) for name in self.calls)
+            likeness: Any = self, type(module), *(type(module._modules.get(name)) for name in self.calls)
             region = patch.regions.setdefault(self, Region(likeness, patch.options, wording=wording))
         return region
 
@@ -165,23 +165,23 @@ class LiftedSite(Site):
         # Backward, the norms' sums would be over the rotation's pieces, which no program does.
         if (region := self.region(module)) is None or (self.kind == "rotary" and torch.is_grad_enabled()):
             return False
-        if (entry := checkpoints.entry_for(self)) is not None and entry.is_binding:
+        has_hooks = checkpoints.saving_hooks() is not None
+        if (entry := checkpoints.entry_for(self) if has_hooks else None) is not None and entry.is_binding:
             return bool(entry.read())
-        if reason := self._objection_to_waiting(region, module, callees):
+        is_watched = has_hooks or _len_torch_dispatch_stack() or _len_torch_function_stack()
+        if reason := (is_watched and interception(())) or self._objection_to_waiting(region, module, callees):
             region.calls[self.wording.declined + reason] += 1
-        if (
-            entry is not None
-        ):  # the answer decides the order in which tensors are saved, so a recomputation must follow it
+        if entry is not None:  # it decides the order in which tensors are saved, so a recomputation must follow it
             entry.write(not reason)
         return not reason
 
     def _objection_to_waiting(self, region: Region, module: nn.Module, callees: tuple[Any, ...]) -> str | None:
-        is_watched = _len_torch_dispatch_stack() or _len_torch_function_stack() or checkpoints.has_unknown_hooks()
-        if is_watched and (reason := interception(())):
+        holds, reason = region.overtaking
+        if holds is None or holds(module, (), _NO_KEYWORDS) is None:
+            guard, reason = objection_to_overtaking(self._overtaking, module, self.function.__globals__)
+            region.overtaking = guard.operands, reason
+        if reason:
             return reason
-        for path in self._overtaking:
-            if reason := objection_to_overtaking(path, module, self.function.__globals__):
-                return reason
         for index, callee in enumerate(callees):
             holds = region.callee_guards.get(index)
             is_known = holds is not None and holds(callee, _ONE_INPUT, _NO_KEYWORDS) is not None

@@ -33,6 +33,11 @@ def edit_in_a_wrapped_forward(mlp):
     mlp.up_proj.forward = lambda x: edit() or forward(x)
 
 
+def edit_in_a_subclasses_call(mlp):
+    edit = keep_gate(mlp)
+    mlp.up_proj.__class__ = type("Own", (nn.Linear,), {"__call__": lambda self, x: edit() or self.forward(x)})
+
+
 class IntoBuffer(nn.Linear):
     def forward(self, x):
         return self.shared.copy_(super().forward(x))
@@ -58,6 +63,7 @@ CHANGES = [
     edit_in_a_pre_hook,
     edit_in_a_childs_hook,
     edit_in_a_wrapped_forward,
+    edit_in_a_subclasses_call,
     share_one_buffer,
     work_in_place_on_a_passed_input,
     change_the_activation_in_a_hook,
@@ -84,6 +90,20 @@ def test_it_is_fused_again_when_the_hook_goes(device, no_grad):
         patched(x)
     assert_same(patched(x), stock(x))
     assert kernel_calls(patched, "activation", device) == (1, 1)
+
+
+def test_a_global_hook_and_a_later_child_are_noticed(device, no_grad):
+    stock, patched, x = mlps(device)
+    for mlp in (stock, patched):
+        mlp.up_proj = nn.Sequential(mlp.up_proj)
+    patched(x)
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        patched(x)
+    patched(x)
+    for mlp in (stock, patched):
+        mlp.up_proj.append(nn.Identity())[1].register_forward_hook(keep_gate(mlp))
+    assert_same(patched(x), stock(x))
+    assert kernel_calls(patched, "activation", device) == (2, 2)
 
 
 def with_lora(mlp):
