@@ -3,12 +3,14 @@
 import re
 from types import SimpleNamespace
 
+import cuda_programs
 import pytest
 import torch
 from random_programs import random_case
 from test_functions import program_of
 
 from hf_fastnorm.backends import triton as backend
+from hf_fastnorm.backends.cuda.formulas import Formulas
 from hf_fastnorm.backends.interface import Job, Operand, Task
 from hf_fastnorm.backends.triton.source import EXPRESSIONS
 from hf_fastnorm.errors import Declined
@@ -31,6 +33,8 @@ def ptx_of(monkeypatch):
     compiled, run = [], triton.JITFunction.run
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(backend, "formulas_for", lambda program, device: Formulas())
     monkeypatch.setattr(
         triton.JITFunction, "run", lambda *given, **named: compiled.append(run(*given, **{**named, "warmup": True}))
     )
@@ -83,6 +87,19 @@ def test_random_programs_compile(ptx_of, seed):
     assert "st.global" in ptx_of(*random_case(seed, "cpu", backend.supports))
 
 
+def test_the_formulas_of_a_newer_torch_give_other_code(ptx_of, monkeypatch):
+    programs = [program_of(name, torch.float32) for name in ("hardtanh", "gelu_backward")]
+    tasks = [plain_task(each) for each in (*programs, cuda_programs.program_of(cuda_programs.layer_norm, 64))]
+
+    def instructions():
+        return [re.findall(r"^\s+[a-z][\w.]+\.f32\s.*", ptx_of(task), re.MULTILINE) for task in tasks]
+
+    older = instructions()
+    monkeypatch.setattr(backend, "formulas_for", lambda program, device: Formulas(True, True, True))
+    assert all(old != new for old, new in zip(older, instructions(), strict=True))
+
+
+@pytest.mark.usefixtures("ptx_of")
 def test_what_has_no_kernel_is_declined():
     with pytest.raises(Declined, match="no pow for float32"):
         backend.build(plain_task(program_of("pow", torch.float32)))

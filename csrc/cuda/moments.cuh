@@ -27,8 +27,9 @@ struct Moments {
       if (count == 0.f) return {};
       const float delta = low.mean - high.mean, inverse = 1.f / count;
       const float low_share = low.count * inverse, high_share = high.count * inverse;
-      return {fmaf(high_share, high.mean, low_share * low.mean), fmaf(delta * delta * high.count, low_share, squares),
-              count};
+      const float weighted = fmaf(high_share, high.mean, low_share * low.mean);
+      const float shifted = high.count == 0.f ? low.mean : fmaf(delta, low_share, high.mean);
+      return {kMergesByDelta ? shifted : weighted, fmaf(delta * delta * high.count, low_share, squares), count};
     } else {
       if (high.count == 0.f) return low;
       const float delta = high.mean - low.mean, high_share = high.count / count;

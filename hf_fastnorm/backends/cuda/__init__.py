@@ -14,6 +14,7 @@ from . import column_sums, nvrtc
 from .arguments import NO_CHAINS, Chains, Packer
 from .blueprint import blueprint_of
 from .coverage import column_sum_of, supports
+from .formulas import formulas_for
 from .launch import Function
 from .order import mean_factor
 from .printer import ENTRY_POINT, Blueprint, source
@@ -25,7 +26,6 @@ NAME = "cuda"
 
 FIRST_WITH_INT8 = (7, 2)  # the compute capability that brought `cvt.pack.sat`
 MOST_SPILLED_BYTES = 16
-CLAMPS = frozenset({"clamp_min", "clamp_max", "relu", "hardtanh"})
 
 
 def missing() -> str | None:
@@ -35,7 +35,7 @@ def missing() -> str | None:
 
 
 def serves(device: torch.device) -> bool:
-    return device.type == "cuda"
+    return device.type == "cuda" and torch.version.hip is None  # ROCm calls its GPUs "cuda" too
 
 
 def build(task: Task) -> CudaKernel | InTurn:
@@ -89,9 +89,7 @@ class InTurn:
 
 
 def _compiled(blueprint: Blueprint, device: torch.device) -> Function:
-    if any(step.operation in CLAMPS for step in blueprint.program.steps):
-        zero = torch.full((1,), -0.0, dtype=torch.float32, device=device)
-        blueprint = blueprint._replace(clamp_keeps_zeros=bool(zero.relu().signbit()))
+    blueprint = blueprint._replace(formulas=formulas_for(blueprint.program, device))
     # The shape caps the registers by an estimate, which a long program can exceed.
     while (function := _function(source(blueprint), device)).spilled_bytes > MOST_SPILLED_BYTES:
         if blueprint.shape.least_blocks <= 1:

@@ -13,16 +13,34 @@ from . import kernel_cache
 
 # Fused multiply-add stays on, as it is in torch's own kernels. csrc/cuda/operations.cuh keeps it within an operation.
 FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--disable-warnings")
+OLDEST_GPU = (7, 0)  # the compute capability that brought `__grid_constant__`
+
+
+def missing(device: torch.device | None = None) -> str | None:
+    """Why NVRTC cannot compile for this GPU, or without one for any, if it cannot."""
+    if torch.version.hip is not None:
+        return "this torch is built for ROCm"
+    return _load_failure() or (None if device is None else _unsupported(device))
 
 
 @cache
-def missing() -> str | None:
+def _load_failure() -> str | None:
     try:
         _version()
     except (ImportError, OSError, RuntimeError) as error:
         raise_if_foreign(error)
         cause = str(error).partition("\n")[0]
         return f"NVRTC does not load ({cause}): install cuda-bindings and nvidia-cuda-nvrtc for torch's CUDA version"
+    return None
+
+
+@cache
+def _unsupported(device: torch.device) -> str | None:
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < OLDEST_GPU:
+        return f"this GPU's compute capability is {major}.{minor}, and the kernels need 7.0"
+    if 10 * major + minor not in _library().nvrtcGetSupportedArchs()[1]:
+        return "NVRTC {}.{} does not compile for this GPU's compute capability, {}.{}".format(*_version(), major, minor)
     return None
 
 
@@ -47,6 +65,8 @@ def _version() -> tuple[int, int]:
 
 
 def architecture(device: torch.device) -> str:
+    if reason := missing(device):
+        raise BackendFailure(reason)
     return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 

@@ -12,6 +12,7 @@ from ...program.program import Columns, Program, Store, dtype_name
 from ..interface import VECTOR_BYTES
 from .arguments import Layout
 from .coverage import column_sum_of
+from .formulas import Formulas
 from .order import Order
 from .shapes import WARP, Shape
 from .stages import STATISTICS, Pass, Stage, needed, pass_of, stages_of
@@ -33,7 +34,7 @@ class Blueprint(NamedTuple):
     narrow_scalars: frozenset[tuple[int, torch.dtype]] = (
         frozenset()
     )  # steps, with a 16-bit dtype that holds them exactly
-    clamp_keeps_zeros: bool = False  # whether this torch's relu(-0) is -0
+    formulas: Formulas = Formulas()
 
 
 def source(blueprint: Blueprint) -> str:
@@ -89,7 +90,8 @@ def _settings(blueprint: Blueprint) -> list[str]:
             Resident=shape.resident,
             EarlyWeights=shape.early_weights,
             Exact=blueprint.exact,
-            ClampKeepsZeros=blueprint.clamp_keeps_zeros,
+            ClampKeepsZeros=blueprint.formulas.clamp_keeps_zeros,
+            MergesByDelta=blueprint.formulas.merges_by_delta,
             ReadsColumnStrides=layout.reads_column_strides,
         ),
     ]

@@ -9,6 +9,8 @@ import torch
 
 from ...errors import Declined, raise_if_foreign
 from ...program.program import FLOAT_DTYPES, dtype_name
+from ..cuda.formulas import formulas_for
+from ..cuda.nvrtc import OLDEST_GPU
 from ..cuda.order import Order, order_of
 from ..interface import Job, Task
 from .launch import TritonKernel
@@ -51,6 +53,8 @@ def supports(operation: str, dtype: torch.dtype) -> bool:
 
 def build(task: Task) -> TritonKernel:
     program = task.program
+    if task.device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(task.device) < OLDEST_GPU:
+        raise Declined("Triton needs a GPU of compute capability 7.0")
     for step in program.steps:
         if not supports(step.operation, step.dtype):
             raise Declined(f"the Triton back end has no {step.operation} for {dtype_name(step.dtype)}")
@@ -70,7 +74,8 @@ def blueprint_of(task: Task, job: Job) -> Blueprint:
         operation, width = steps[index].operation, steps[steps[index].inputs[0]].width
         return None if operation == "largest_magnitude" else order_of(operation, width, job.rows, task.exact)
 
-    return Blueprint(task.program, tuple(map(order, task.program.statistics)), task.exact, task.in_place)
+    orders = tuple(map(order, task.program.statistics))
+    return Blueprint(task.program, orders, task.exact, task.in_place, formulas_for(task.program, task.device))
 
 
 _kernel = cache(TritonKernel)

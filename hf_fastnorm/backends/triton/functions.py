@@ -21,20 +21,26 @@ TANH_SCALE = tl.constexpr(math.sqrt(2 / math.pi))
 CUBIC = tl.constexpr(0.044715)
 CUBIC_SLOPE = tl.constexpr(float(np.float32(3) * np.float32(CUBIC.value)))  # torch multiplies these in float32
 
-# The two polynomials of CUDA's erff, highest power first, as `nvcc -ptx` shows them.
-ERF_BORDER = tl.constexpr(1.00296)
-ERF_NEAR = tl.constexpr((8.4834945e-05, -0.00082130916, 0.005213489, -0.026868774, 0.11284005, -0.37612665, 0.12837915))
-ERF_FAR = tl.constexpr((0.000112198715, -0.0013275252, 0.008396535, -0.040246584, 0.15950431, 0.9129177, 0.62906003))
+# The two polynomials of CUDA's erff, highest power first, as `nvcc -ptx` shows them: in CUDA 13.0, and in 13.2.
+ERF_BORDER = tl.constexpr((1.00296, 1.0037584))
+ERF_NEAR = tl.constexpr((
+    (8.4834945e-05, -0.00082130916, 0.005213489, -0.026868774, 0.11284005, -0.37612665, 0.12837915),
+    (6.74986e-05, -0.00076476467, 0.005143017, -0.026827244, 0.112828694, -0.37612557, 0.12837917),
+))  # fmt: skip
+ERF_FAR = tl.constexpr((
+    (0.000112198715, -0.0013275252, 0.008396535, -0.040246584, 0.15950431, 0.9129177, 0.62906003),
+    (6.784818e-05, -0.0009299388, 0.006954225, -0.037528004, 0.15668742, 0.9144432, 0.6287219),
+))  # fmt: skip
 
 
 @triton.jit
-def at_least(x, bound):
-    return tl.maximum(x, bound, propagate_nan=tl.PropagateNan.ALL)
+def at_least(x, bound, KEEPS_ZEROS: tl.constexpr):
+    return tl.where(x < bound, bound, x) if KEEPS_ZEROS else tl.maximum(x, bound, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def at_most(x, bound):
-    return tl.minimum(x, bound, propagate_nan=tl.PropagateNan.ALL)
+def at_most(x, bound, KEEPS_ZEROS: tl.constexpr):
+    return tl.where(x > bound, bound, x) if KEEPS_ZEROS else tl.minimum(x, bound, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -68,27 +74,27 @@ def silu_backward(gradient, x):
 
 
 @triton.jit
-def erf(x):
-    """Triton 3.6 brings an older maths library, whose erf has other bits."""
-    far = tl.abs(x) >= ERF_BORDER
+def erf(x, NEWER: tl.constexpr):
+    """Triton brings a maths library of its own, whose erf need not be that of torch's CUDA."""
+    far = tl.abs(x) >= ERF_BORDER[NEWER]
     variable = tl.where(far, tl.abs(x), x * x)
-    polynomial = tl.where(far, ERF_FAR[0], ERF_NEAR[0])
+    polynomial = tl.where(far, ERF_FAR[NEWER][0], ERF_NEAR[NEWER][0])
     for term in tl.static_range(1, 7):
-        polynomial = tl.fma(polynomial, variable, tl.where(far, ERF_FAR[term], ERF_NEAR[term]))
+        polynomial = tl.fma(polynomial, variable, tl.where(far, ERF_FAR[NEWER][term], ERF_NEAR[NEWER][term]))
     factor = tl.where(far, tl.abs(x) * -1.0, x)
     product = tl.fma(polynomial, factor, factor)
     return tl.where(far, (1.0 - tl.exp2(product)) * tl.where(x < 0, -1.0, 1.0), product)
 
 
 @triton.jit
-def gelu(x):
-    return x * 0.5 * (1.0 + erf(x * ROOT_HALF))
+def gelu(x, NEWER_ERF: tl.constexpr):
+    return x * 0.5 * (1.0 + erf(x * ROOT_HALF, NEWER_ERF))
 
 
 @triton.jit
-def gelu_backward(gradient, x):
+def gelu_backward(gradient, x, NEWER_ERF: tl.constexpr):
     density = libdevice.exp(x * -0.5 * x) * NORMAL_PEAK
-    return gradient * tl.fma(1.0 + erf(x * ROOT_HALF), 0.5, x * density)
+    return gradient * tl.fma(1.0 + erf(x * ROOT_HALF, NEWER_ERF), 0.5, x * density)
 
 
 @triton.jit

@@ -212,7 +212,7 @@ def _halves(values):
 
 
 @triton.jit
-def _fold_moments(mean, squares, count, QUADS: tl.constexpr):
+def _fold_moments(mean, squares, count, QUADS: tl.constexpr, BY_DELTA: tl.constexpr):
     if mean.shape[1] == 1:
         return mean, squares, count
     else:
@@ -224,19 +224,22 @@ def _fold_moments(mean, squares, count, QUADS: tl.constexpr):
         if QUADS:
             inverse = tl.div_rn(1.0, divisor)
             low_share, high_share = low_count * inverse, high_count * inverse
-            merged_mean = tl.fma(high_share, high_mean, low_share * low_mean)
+            if BY_DELTA:
+                merged_mean = tl.where(high_count > 0, tl.fma(low_mean - high_mean, low_share, high_mean), low_mean)
+            else:
+                merged_mean = tl.fma(high_share, high_mean, low_share * low_mean)
             merged_squares = tl.fma(delta * delta * high_count, low_share, both)
         else:
             high_share = tl.div_rn(high_count, divisor)
             merged_mean = tl.where(high_count > 0, tl.fma(delta, high_share, low_mean), low_mean)
             merged_squares = tl.where(high_count > 0, tl.fma(delta * delta * low_count, high_share, both), low_squares)
-        return _fold_moments(merged_mean, merged_squares, total, QUADS)
+        return _fold_moments(merged_mean, merged_squares, total, QUADS, BY_DELTA)
 
 
 @triton.jit
 def moments(
     terms: tl.constexpr, known, number, WIDTH: tl.constexpr,
-    LANES: tl.constexpr, GROUPS: tl.constexpr, LANE_VECTOR: tl.constexpr,
+    LANES: tl.constexpr, GROUPS: tl.constexpr, LANE_VECTOR: tl.constexpr, BY_DELTA: tl.constexpr,
 ):  # fmt: skip
     """The mean and the variance, as `F.layer_norm` finds them."""
     ROWS: tl.constexpr = number.shape[0]
@@ -250,10 +253,12 @@ def moments(
 
     BY_GROUP: tl.constexpr = (ROWS * GROUPS, LANES)
     means, squares, counts = _fold_moments(
-        means.reshape(BY_GROUP), squares.reshape(BY_GROUP), counts.reshape(BY_GROUP), QUADS
+        means.reshape(BY_GROUP), squares.reshape(BY_GROUP), counts.reshape(BY_GROUP), QUADS, BY_DELTA
     )
     BY_ROW: tl.constexpr = (ROWS, GROUPS)
-    mean, squares, count = _fold_moments(means.reshape(BY_ROW), squares.reshape(BY_ROW), counts.reshape(BY_ROW), QUADS)
+    mean, squares, count = _fold_moments(
+        means.reshape(BY_ROW), squares.reshape(BY_ROW), counts.reshape(BY_ROW), QUADS, BY_DELTA
+    )
     return mean, tl.div_rn(squares, count)
 
 
@@ -272,5 +277,5 @@ def mean_square(
                 totals = tl.fma(values[turn], values[turn], totals)
         return tl.div_rn(_fold_lanes(totals, LANES, GROUPS), WIDTH * 1.0)
     else:
-        mean, variance = moments(terms, known, number, WIDTH, LANES, GROUPS, LANE_VECTOR)
+        mean, variance = moments(terms, known, number, WIDTH, LANES, GROUPS, LANE_VECTOR, False)
         return tl.fma(mean, mean, variance)

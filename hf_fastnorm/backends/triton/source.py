@@ -13,10 +13,11 @@ import torch
 
 from ...program.operations import STATISTICS
 from ...program.program import HALF_DTYPES, Columns, Program, Store, dtype_name
+from ..cuda.formulas import Formulas
 from ..cuda.order import Order, ceil_power_of_two
 
 # {0}, {1}, ... are a step's inputs, and {dtype} its dtype. A statistic's {0} is the outcome of its pass.
-# A tuple has one form for each number of optional inputs.
+# A tuple has one form for each number of optional inputs. The other names are fields of `Formulas`.
 EXPRESSIONS: dict[str, str | tuple[str, ...]] = {
     "cast": "{0}",
     "neg": "{0} * -1.0",  # Triton's minus subtracts from 0, which gives no -0
@@ -34,24 +35,24 @@ EXPRESSIONS: dict[str, str | tuple[str, ...]] = {
     "rsqrt": "rsqrt({0})",
     "reciprocal": "tl.div_rn(1.0, {0})",
     "exp": "libdevice.exp({0})",
-    "erf": "erf({0})",
-    "clamp_min": "at_least({0}, {1})",
-    "clamp_max": "at_most({0}, {1})",
+    "erf": "erf({0}, {newer_erf})",
+    "clamp_min": "at_least({0}, {1}, {clamp_keeps_zeros})",
+    "clamp_max": "at_most({0}, {1}, {clamp_keeps_zeros})",
     "tanh": "libdevice.tanh({0})",
     "tanh_backward": "tanh_backward({0}, {1}, {dtype})",
     "sigmoid": "sigmoid({0})",
     "sigmoid_backward": "sigmoid_backward({0}, {1}, {dtype})",
     "silu": "silu({0})",
     "silu_backward": "silu_backward({0}, {1})",
-    "gelu": "gelu({0})",
-    "gelu_backward": "gelu_backward({0}, {1})",
+    "gelu": "gelu({0}, {newer_erf})",
+    "gelu_backward": "gelu_backward({0}, {1}, {newer_erf})",
     "gelu_tanh": "gelu_tanh({0})",
     "gelu_tanh_backward": "gelu_tanh_backward({0}, {1})",
     "leaky_relu": "tl.where({0} > 0, {0}, {0} * {1})",
     "leaky_relu_backward": "tl.where({1} > 0, {0}, {0} * {2})",
-    "relu": "at_least({0}, 0.0)",
+    "relu": "at_least({0}, 0.0, {clamp_keeps_zeros})",
     "threshold_backward": "tl.where({1} <= rounded({2}, {dtype}), 0.0, {0})",
-    "hardtanh": "at_most(at_least({0}, {1}), {2})",
+    "hardtanh": "at_most(at_least({0}, {1}, {clamp_keeps_zeros}), {2}, {clamp_keeps_zeros})",
     "hardtanh_backward": "tl.where(({1} <= {2}) | ({1} >= {3}), 0.0, {0})",
     "sum": "{0}",
     "mean": "{0} * from_bits({factor})",
@@ -92,6 +93,7 @@ class Blueprint(NamedTuple):
     orders: tuple[Order | None, ...]  # for each statistic, None if any order gives the same bits
     exact: bool
     in_place: bool
+    formulas: Formulas
 
     @property
     def means(self) -> tuple[int, ...]:
@@ -148,7 +150,7 @@ class _Printer:
         form, dtype = EXPRESSIONS[step.operation], f"tl.{dtype_name(step.dtype)}"
         if not isinstance(form, str):
             form = form[len(inputs) - REQUIRED_INPUTS[step.operation]]
-        exact = form.format(*inputs, dtype=dtype, factor=f"factor{index}")
+        exact = form.format(*inputs, dtype=dtype, factor=f"factor{index}", **self.blueprint.formulas._asdict())
         if step.dtype == torch.bool:
             return f"truth({exact})"
         return f"rounded({exact}, {dtype})" if step.dtype in HALF_DTYPES else exact
@@ -173,9 +175,9 @@ class _Printer:
             known = self.terms_function(source)
             order = self.blueprint.orders[self.program.statistics.index(index)]
             shape = ", ".join(map(str, order or [self.blueprint.columns_at_a_time(width)]))
-            number = (
-                "number" if self.blueprint.exact else "number * 0"
-            )  # batch-invariant: each row is summed as the first
+            if primitive == "moments":
+                shape += f", {self.blueprint.formulas.merges_by_delta}"
+            number = "number" if self.blueprint.exact else "number * 0"  # batch-invariant: each row is like the first
             lines.append(f"{outcome} = {primitive}(find_v{source}, ({known},), {number}, {width}, {shape})")
         return [*lines, f"v{index} = {self.expression(index, [outcome, *(f'v{each}' for each in others)])}"]
 

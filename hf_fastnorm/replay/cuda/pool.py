@@ -81,7 +81,7 @@ def _require_capturable(inputs: Sequence[Any]) -> torch.device:
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     if len({tensor.device for tensor in tensors}) != 1 or not tensors[0].is_cuda:
         raise Declined("its tensors are not all on one GPU")
-    if reason := nvrtc.missing():
+    if reason := nvrtc.missing(tensors[0].device):
         raise Declined(reason)
     if (allocator := torch.cuda.get_allocator_backend()) != "native":
         raise Declined(f"the allocator ({allocator}) cannot set memory aside for a graph")

@@ -23,7 +23,7 @@ FIRST_WAIT, LONGEST_WAIT = 4, 256  # calls between two tries
 def graphed(player: Player, stack: Stack, device: torch.device, counters: Counters) -> list[Segment]:
     return [
         GraphedSegment(segment, stretch, player.script.weights, stack, device, counters)
-        if sum(step.computes for step in stretch.segment) >= FEWEST_KERNELS and not nvrtc.missing()
+        if sum(step.computes for step in stretch.segment) >= FEWEST_KERNELS and not nvrtc.missing(device)
         else segment
         for segment, stretch in zip(player.segments, player.script.stretches, strict=True)
     ]
