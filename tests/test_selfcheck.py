@@ -9,7 +9,7 @@ from support import all_calls, assert_same, randn, randomise_norms, with_patched
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_fastnorm import errors, report
-from hf_fastnorm.backends import cpu, selfcheck
+from hf_fastnorm.backends import cpu, selfcheck, stepcheck
 from hf_fastnorm.backends.cuda import blueprint, order
 from hf_fastnorm.program import operations
 from hf_fastnorm.program.evaluate import evaluate
@@ -21,15 +21,16 @@ def nothing_remembered(monkeypatch):
     monkeypatch.setattr(errors, "_warned", {})
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     monkeypatch.setattr(region, "_pools", {})
+    monkeypatch.setattr(stepcheck, "_statistic_agrees", functools.cache(stepcheck._statistic_agrees.__wrapped__))
 
 
 class KernelInPyTorch:
-    """The program with every rounding in place, and the given ways to take its statistics."""
+    """The program with every rounding in place, and the given statistics or functions in place of torch's."""
 
     widest_sum = 0
 
-    def __init__(self, program, statistics):
-        self.program, self.statistics = program, statistics
+    def __init__(self, program, replaced):
+        self.program, self.replaced = program, replaced
 
     def bind(self, jobs):
         (job,), count = jobs, len(self.program.inputs)
@@ -39,7 +40,10 @@ class KernelInPyTorch:
                 tensors[operand.tensor].detach().view(-1, slot.width)
                 for operand, slot in zip(job.operands, self.program.slots, strict=False)
             ]
-            with mock.patch.dict(operations.STATISTICS, self.statistics):
+            table = (
+                operations.FUNCTIONS if self.replaced.keys() & operations.FUNCTIONS.keys() else operations.STATISTICS
+            )
+            with mock.patch.dict(table, self.replaced):
                 results = evaluate(self.program, matrices[:count], job.constants, job.rows)
             for matrix, result in zip(matrices[count:], results, strict=False):
                 matrix.copy_(result)

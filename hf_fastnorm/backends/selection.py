@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from ..errors import BackendFailure, Declined, Mismatch, NotNow, warn_once
-from . import cpu, cuda, selfcheck, triton
+from . import cpu, cuda, selfcheck, stepcheck, triton
 from .interface import Backend, Kernel, Task
 
 Made = TypeVar("Made")
@@ -43,6 +43,7 @@ def missing_on(device: torch.device) -> str | None:
 def checked_kernel(backend: Backend, task: Task) -> Kernel:
     kernel = backend.build(task)
     selfcheck.require_equal(kernel, task)
+    stepcheck.require_equal_steps(backend, task)
     return kernel
 
 

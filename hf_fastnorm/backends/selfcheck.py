@@ -11,14 +11,17 @@ from ..bits import same_bits
 from ..errors import Mismatch
 from ..isolation import isolated
 from ..program.evaluate import evaluate
-from ..program.program import Slot, dtype_name
+from ..program.operations import STATISTICS
+from ..program.program import Program, Slot, dtype_name
 from .interface import VECTOR_BYTES, Job, Kernel, Operand, Task
 
-# A wrong order changes about a quarter of all sums, so this many rows miss it once in 10^8 checks.
+# Enough for a wrong order, which changes many of these rows. Faults that show seldom are left to stepcheck.py.
 CHECKED_ROWS = 64
 # Where activations change their formula, and so where versions of torch have differed.
 EDGES = (0.0, -0.0, 1.0, -1.0, 3.0, -3.0, 6.0, 20.0, -20.0, 100.0, -100.0)
 NOT_FINITE = (math.inf, -math.inf, math.nan)
+ORDERED = STATISTICS.keys() - {"largest_magnitude"}  # the statistics whose bits depend on an order of summing
+ADVICE = '; numerics="batch_invariant" keeps the speed without that promise'
 
 _verdicts: dict[tuple[Kernel, tuple[int, ...]], bool] = {}
 
@@ -29,34 +32,33 @@ def require_equal(kernel: Kernel, task: Task) -> None:
     rows = tuple(min(1 << (job.rows.bit_length() - 1), CHECKED_ROWS) if ordered else CHECKED_ROWS for job in task.jobs)
     if (kernel, rows) not in _verdicts:
         with isolated(task.device):
-            _verdicts[kernel, rows] = _agrees(kernel, task, rows)
+            _verdicts[kernel, rows] = agrees(kernel, task, rows, torch.Generator().manual_seed(0))
     if not _verdicts[kernel, rows]:
         widest = max(task.program.inputs, key=lambda slot: slot.width)
-        advice = '; numerics="batch_invariant" keeps the speed without that promise' if ordered else ""
         raise Mismatch(
             f"a kernel for {dtype_name(widest.dtype)} at width {widest.width} failed the self-check against "
-            f"torch {torch.__version__}{advice}"
+            f"torch {torch.__version__}{ADVICE if ordered else ''}"
         )
 
 
-def _agrees(kernel: Kernel, task: Task, rows: tuple[int, ...]) -> bool:
+def agrees(kernel: Kernel, task: Task, rows: tuple[int, ...], generator: torch.Generator) -> bool:
+    """Launches with so many rows in each job, until at least CHECKED_ROWS have gone through."""
+    total = max(CHECKED_ROWS, *rows)
     program, slots = task.program, task.program.slots
     jobs = [
-        Job((count,), _plain_operands(slots, number * len(slots)), job.constants)
+        Job((count,), plain_operands(slots, number * len(slots)), job.constants)
         for number, (job, count) in enumerate(zip(task.jobs, rows, strict=True))
     ]
     launch = kernel.bind(jobs)
-    generator = torch.Generator().manual_seed(0)
-    reduces = program.statistics or any(step.operation == "column_sum" for step in program.steps)
-    edges = EDGES if reduces else EDGES + NOT_FINITE  # one of those would hide all other terms of a sum
-    data = [_seeded(slot, edges, generator).to(task.device) for slot in program.inputs]
+    edges = EDGES if _sums(program) else EDGES + NOT_FINITE  # one of those would hide all other terms of a sum
+    data = [_seeded(slot, total, edges, generator).to(task.device) for slot in program.inputs]
 
     actual: list[list[Tensor]] = []
     expected: list[list[Tensor]] = []
-    for first in range(0, CHECKED_ROWS, min(rows)):
+    for first in range(0, total, min(rows)):
         tensors: list[Tensor] = []
         for job in jobs:
-            start = min(first, CHECKED_ROWS - job.rows)
+            start = min(first, total - job.rows)
             inputs = [_on_boundary(each if len(each) == 1 else each[start : start + job.rows]) for each in data]
             expected.append(evaluate(program, inputs, job.constants, job.rows))
             actual.append([torch.zeros_like(each) for each in expected[-1]])
@@ -69,7 +71,11 @@ def _agrees(kernel: Kernel, task: Task, rows: tuple[int, ...]) -> bool:
     return all(compare(torch.cat(ours), torch.cat(theirs)) for ours, theirs in by_slot)
 
 
-def _plain_operands(slots: tuple[Slot, ...], first_tensor: int) -> tuple[Operand, ...]:
+def _sums(program: Program) -> bool:
+    return any(step.operation in ORDERED or step.operation == "column_sum" for step in program.steps)
+
+
+def plain_operands(slots: tuple[Slot, ...], first_tensor: int) -> tuple[Operand, ...]:
     return tuple(
         Operand(first_tensor + index, 0, (0 if slot.shared else slot.width,), 1) for index, slot in enumerate(slots)
     )
@@ -79,18 +85,34 @@ def _on_boundary(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
 
 
-def _seeded(slot: Slot, edges: tuple[float, ...], generator: torch.Generator) -> Tensor:
-    shape = (1 if slot.shared else CHECKED_ROWS, slot.width)
-    values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+def _seeded(slot: Slot, rows: int, edges: tuple[float, ...], generator: torch.Generator) -> Tensor:
+    values = torch.randn(1 if slot.shared else rows, slot.width, generator=generator, dtype=torch.float32, device="cpu")
     if slot.width == 1:  # a scale or a saved statistic
         values = values.abs() / 16 + 0.01
     elif not slot.shared:
-        # Spread over several binades, or the squares of half-precision values would add up without rounding.
-        values = (values * values.abs() + 0.25) * (1 if slot.dtype.is_floating_point else 100)
-        values[::3, -8:] *= 16  # the last columns take a path of their own, which must weigh enough to show
+        _expose_roundings(values, generator)
         if slot.dtype.is_floating_point:
-            values[1 : 1 + len(edges), :2] = torch.tensor(edges, dtype=torch.float32, device="cpu")[:, None]
+            values[: 4 * len(edges) : 4, :2] = torch.tensor(edges, dtype=torch.float32, device="cpu")[:, None]
+        else:
+            values *= 100
     return values.to(slot.dtype)
+
+
+def _expose_roundings(values: Tensor, generator: torch.Generator) -> None:
+    """Reshapes normal values so that the roundings inside a row's sum reach its result. Four kinds of row alternate."""
+    offset, cancelling, towering, heavy_ends = (values[kind::4] for kind in range(4))
+    # Spread over many binades, or half-precision values would add up without rounding.
+    values *= values.abs()
+    offset += 0.25
+    # What is left of a sum that cancels is mostly its rounding errors.
+    cancelling *= torch.empty_like(cancelling).uniform_(-16, 3, generator=generator).exp2()
+    cancelling[:, 0] -= cancelling.sum(1)
+    # Where one value towers over the rest, each addition on its way rounds at the last bit of the result.
+    columns = torch.randint(values.shape[1], (len(towering), 1), generator=generator, device="cpu")
+    columns[0] = values.shape[1] - 1
+    towering.scatter_(1, columns, values.new_empty(columns.shape).uniform_(128, 256, generator=generator)).div_(4)
+    # The first and the last columns take paths of their own, which must weigh enough to show.
+    heavy_ends[:, 8:-8] /= 16
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:

@@ -18,6 +18,7 @@ from . import nvrtc
 from .launch import Function
 
 THREADS = 1024  # as in the kernel
+TURN = 4 * THREADS  # columns of float32 that they take at a time
 # Torch keeps a shorter row in registers or shared memory, and then adds in other orders.
 LEAST_ROW_BYTES = 48 * 1024
 MOST_ROWS = MOST_COLUMNS = 2**30
@@ -90,7 +91,7 @@ def kernels_for(logits: Tensor, softmax_dtype: torch.dtype) -> Kernels:
         raise Declined("torch has another kernel for rows of this width")
     if not can_read(logits):
         raise Declined("the rows are not aligned")
-    if reason := nvrtc.missing():
+    if reason := nvrtc.missing(logits.device):
         raise BackendFailure(reason)
     found = _checked_kernels(logits.dtype, softmax_dtype, width, logits.device)
     if isinstance(found, str):
@@ -104,10 +105,17 @@ def _checked_kernels(
 ) -> Kernels | str:
     with isolated(device):
         kernels = _kernels(source(logits_dtype, softmax_dtype), device)
-        if agrees(kernels, logits_dtype, softmax_dtype, width, device):
+        if agrees(kernels, logits_dtype, softmax_dtype, width, device) and _agrees_in_float32(device):
             return kernels
     what = f"the loss's kernel for {dtype_name(logits_dtype)} at width {width}"
     return f"{what} failed the self-check against torch {torch.__version__}"
+
+
+@cache
+def _agrees_in_float32(device: torch.device) -> bool:
+    """Rounding to 16 bits would hide another `exp` or `log`."""
+    formats = torch.float32, torch.float32
+    return agrees(_kernels(source(*formats), device), *formats, 30_000, device)
 
 
 def agrees(
@@ -119,7 +127,11 @@ def agrees(
     targets = torch.randint(width, (CHECKED_ROWS, 1), generator=generator, device=device)
     # Rounding the logarithm hides the last bit of a sum, unless the sum is barely above 1. So most targets tower
     # over their rows.
-    values[16:].scatter_(1, targets[16:], values[16:].logsumexp(1, keepdim=True) + 11.3)
+    towers = values.logsumexp(1, keepdim=True) + 11.5
+    # The columns that a tower's own thread adds weigh about one last bit each, so that their order shows too.
+    distances = torch.tensor([*range(-8, 8), *range(-4 * TURN, 4 * TURN, TURN)], device=device)
+    beside = towers - values.new_empty(CHECKED_ROWS, len(distances)).uniform_(15, 17, generator=generator)
+    values[16:].scatter_(1, (targets[16:] + distances) % width, beside[16:]).scatter_(1, targets[16:], towers[16:])
     values[:4] *= 16  # probabilities that underflow
     for row, value in enumerate(NOT_FINITE, 4):
         values[row, row] = value
