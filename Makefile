@@ -6,20 +6,28 @@ SOURCES := setup.cfg setup.py constraints.txt $(wildcard csrc/cpu/* csrc/host/*)
 # The tests that meet Transformers. They run on its oldest supported version too.
 PATCHING_TESTS := $(addprefix tests/test_,$(addsuffix .py,models model_types recognition fusion patching attaching \
 	rotary rotary_gradients rotary_with_norms activations outline choosing_regions loss_in_models cli verify replay))
+ALL_TESTS := --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	--kernel-name 'regex=^(fastnorm_program|column_sums|copies|pick|pick_backward)$$'
 
-.PHONY: demo test test-oldest test-packages lint sanitize notebooks model-table figures
+.PHONY: demo test test-oldest test-newest test-packages lint sanitize notebooks model-table figures
 
 demo: .venv/base
 	$(BIN)/hf-fastnorm
 
 test: .venv/dev
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest $(ALL_TESTS)
 
 test-oldest: .venv/dev .venv/oldest
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/pytest -p xdist --quiet --numprocesses auto --maxprocesses 8 -m "not hub" $(PATCHING_TESTS)
+
+# Without constraints.txt, in an environment of its own. Torch's CUDA build takes about 6 GB.
+NEWEST ?= .venv/newest
+test-newest: | $(NEWEST)/bin/python
+	$(NEWEST)/bin/python -m pip install --quiet $(PIP_OPTIONS) --upgrade torch transformers --editable '.[test]'
+	$(NEWEST)/bin/python -c 'import torch, transformers as t; print("torch", torch.__version__, "Transformers", t.__version__)'
+	$(NEWEST)/bin/pytest $(ALL_TESTS)
 
 test-packages:
 	PYTHON=$(PYTHON) .ci/check-packages
@@ -50,8 +58,8 @@ figures: .venv/dev
 	done; } > docs/figures.md
 	$(BIN)/hf-fastnorm bench --load $(wildcard docs/benchmarks/h*-models.json) --plot docs/speed.png > /dev/null
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+$(BIN)/python $(NEWEST)/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv/base: $(SOURCES) | $(BIN)/python
 	$(INSTALL) --editable .
