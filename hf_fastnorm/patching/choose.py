@@ -23,7 +23,6 @@ from .patch import Role, Settings
 from .sites import LiftedSite
 from .survey import Survey, survey_forward
 from .syntax.find import ACTIVATION_NAME, ROTARY_NAME, Targets
-from .syntax.rewrite import Rewritten
 
 KINDS = ("norm", "rotary", "activation", "loss")
 NORM_NAME = re.compile(r"Norm(?![a-z])|[a-z]norm$")  # only decides what the report mentions
@@ -40,13 +39,14 @@ class Wishes(NamedTuple):
 class Choices(NamedTuple):
     modules: dict[nn.Module, Settings | str]  # for a norm that is left alone, the reason
     left_out_of_replay: dict[nn.Module, str]  # by layer, the reason
-    rewritten: list[Rewritten]  # they are shared only while something holds them
+    kept: list[object]  # surveys and rewritten functions, which like modules share only while something holds them
 
 
 def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) -> Choices:
     """`excluded` gives the pattern that excludes a module."""
     chosen: dict[nn.Module, Settings | str] = {}
-    norms, activations, kept = set(), set(), []
+    norms, activations = set(), set()
+    kept: list[object] = []
     excluded = {
         **dict.fromkeys(
             with_irreplaceable_namespace(model.modules()), "something else has replaced or shares its `__dict__`"
@@ -56,6 +56,7 @@ def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) 
     for module in model.modules():
         objection = objection_to(module)
         survey = None if objection else survey_forward(module)
+        kept.append(survey)
         if survey is not None and survey.is_activation and not NORM_NAME.search(type(module).__name__):
             if "activation" in wishes.kinds and not _why_untouchable(module, excluded):
                 activations.add(module)
@@ -78,8 +79,8 @@ def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) 
             is_untouchable = module in excluded if is_whole else _why_untouchable(module, excluded)
             if is_untouchable:
                 continue
-            kept.append(rewritten(type(module).forward, targets))
-            if kept[-1].bound:
+            kept.append(code := rewritten(type(module).forward, targets))
+            if code.bound:
                 chosen[module] = Settings(Role.BLOCK, wishes.options, targets, wishes.replace_hub_kernels)
                 for child in _activations_in_regions(module, targets) if wishes.replace_hub_kernels else ():
                     if child not in excluded:

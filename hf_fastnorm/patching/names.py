@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -35,20 +36,17 @@ def name_of_norm(module: nn.Module, survey: Survey) -> str:
     return name if has_weight else f"{name} without a weight"
 
 
-_recipes: dict[Trace, str | None] = {}
+_recipes: WeakKeyDictionary[Survey, str | None] = WeakKeyDictionary()
 
 
 def _recipe_of(module: nn.Module, survey: Survey) -> str | None:
-    assert survey.trace is not None
-    if survey.trace not in _recipes:
-        if len(_recipes) > 256:
-            _recipes.clear()
+    if survey not in _recipes:
         # Only a float32 weight tells "llama" from "t5".
         mixed = survey_once(type(module).forward, (module,), survey.shape, (torch.bfloat16,), torch.float32)
         traced = mixed.trace if mixed.is_norm and survey.guard.argument_count == 2 else None
         weights = [each.probe.shape for each in traced.operands[1:]] if traced else []
-        _recipes[survey.trace] = _known(survey.shape, *weights[:1]).get(_essence(traced)) if traced else None
-    return _recipes[survey.trace]
+        _recipes[survey] = _known(survey.shape, *weights[:1]).get(_essence(traced)) if traced else None
+    return _recipes[survey]
 
 
 @lru_cache(maxsize=64)

@@ -59,6 +59,7 @@ class Patch:
         self.bypassed = SimpleNamespace(is_set=False)  # by `torch.compile`. A report keeps it, but not the patch.
         self.class_forward: Callable[[], Any] = lambda: None  # weakly, the one that the last call met
         self.rewritten: Any = None  # a block's `forward`, with calls of its sites
+        self.survey: Any = None  # a norm's latest, kept for the next report
         self.fuses_add = self.fuses_loss = False
         self.replayer: Any = None  # `replayer(module, run, args, kwargs)` serves calls without gradients
         self.displaced: dict[str, Any] = {}  # the module's attributes for a Hub kernel that gave way to the patch

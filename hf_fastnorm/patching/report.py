@@ -204,7 +204,7 @@ def _describe(module: nn.Module, entry: Entry) -> str:
     assert patch is not None
     notes = [entry.kind if patch.role is Role.ACTIVATION else _TITLES.get(entry.kind, entry.kind)]
     if entry.kind == "norm":
-        survey = survey_forward(module)
+        survey = patch.survey = survey_forward(module)
         if not survey.is_norm:
             return f"changed since it was patched: {survey.objection or 'it no longer normalises'}"
         notes = [name_of_norm(module, survey), *[patch.options.numerics] * (patch.options.numerics != "exact")]

@@ -183,15 +183,15 @@ class LiftedSite(Site):
         if reason:
             return reason
         for index, callee in enumerate(callees):
-            holds = region.callee_guards.get(index)
-            is_known = holds is not None and holds(callee, _ONE_INPUT, _NO_KEYWORDS) is not None
-            if not is_known and (reason := _objection_to_callee(region, index, callee)):
+            survey = region.callee_surveys.get(index)
+            is_known = survey is not None and survey.guard.operands(callee, _ONE_INPUT, _NO_KEYWORDS) is not None
+            if reason := survey.objection if is_known else _objection_to_callee(region, index, callee):
                 return reason
         return None
 
 
 def _objection_to_callee(region: Region, index: int, callee: Any) -> str | None:
-    """None if calling it has no effects. The region then keeps the guard under which that holds."""
+    """None if calling it has no effects. The region keeps the survey, whose guard says how long it stands."""
     if reason := interception(()):
         return reason
     if (survey := known_call(callee)) is None:
@@ -199,6 +199,5 @@ def _objection_to_callee(region: Region, index: int, callee: Any) -> str | None:
             return CHANGES_TOO_OFTEN
         region.traces += 1
         survey = survey_call(callee)
-    if survey.objection is None:
-        region.callee_guards[index] = survey.guard.operands
+    region.callee_surveys[index] = survey
     return survey.objection

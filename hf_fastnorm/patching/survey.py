@@ -6,8 +6,10 @@ That only decides what is patched. Each kind of real call is traced by itself.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +24,6 @@ from ..runtime.guard import Guard
 from ..runtime.region import Watch
 from .candidates import input_parameters, own_tensors
 
-MOST_POOLS, MOST_IN_A_POOL = 256, 16
 LARGEST_WEIGHT = 1 << 20
 
 CPU = torch.device("cpu")
@@ -33,11 +34,13 @@ _ROOTS = {"rsqrt", "sqrt", "pow", "std", "linalg_vector_norm"}
 _STATISTICS = {"mean", "sum", "var", "var_mean", "std", "linalg_vector_norm"}
 
 
-class Survey(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Survey:
     guard: Guard  # the survey stands while it holds
     trace: Trace | None
     objection: str | None  # why no program can do what it does
     shape: tuple[int, ...]  # of the made-up inputs
+    subject: Hashable = None  # the same for the calls that it may stand for
 
     @property
     def operations(self) -> list[str]:
@@ -57,9 +60,8 @@ class Survey(NamedTuple):
         return self.objection is None and not {*self.operations} & (_OPERATORS | _STATISTICS)
 
 
-@lru_cache(MOST_POOLS)
-def _pool(likeness: Hashable) -> list[Survey]:
-    return []
+# Like modules share a survey while one of their users keeps it. Its guard holds classes, and those may hold weights.
+_surveys: WeakValueDictionary[int, Survey] = WeakValueDictionary()
 
 
 def likeness(callee: Any) -> Hashable:
@@ -70,23 +72,25 @@ def likeness(callee: Any) -> Hashable:
 
 def survey_forward(module: nn.Module) -> Survey:
     """Of its class's `forward`, which may take a gate after the input."""
-    pool, forward = _pool(("forward", likeness(module))), type(module).forward
+    subject, forward = ("forward", likeness(module)), type(module).forward
     most_inputs = min(len(input_parameters(forward)), 2)
-    return _known(pool, forward, (module,)) or _survey(pool, forward, (module,), module, most_inputs)
+    return _known(subject, forward, (module,)) or _survey(subject, forward, (module,), module, most_inputs)
 
 
 def known_call(callee: Any) -> Survey | None:
     """An earlier `survey_call` that still stands."""
-    return _known(_pool(likeness(callee)), callee, ())
+    return _known(likeness(callee), callee, ())
 
 
 def survey_call(callee: Any) -> Survey:
     """Of calling a function or a module, hooks and all, on one tensor."""
-    return _survey(_pool(likeness(callee)), callee, (), callee if isinstance(callee, nn.Module) else None, 1)
+    return _survey(likeness(callee), callee, (), callee if isinstance(callee, nn.Module) else None, 1)
 
 
-def _known(pool: list[Survey], function: Any, first: tuple[Any, ...]) -> Survey | None:
-    for known in tuple(pool):
+def _known(subject: Hashable, function: Any, first: tuple[Any, ...]) -> Survey | None:
+    for reference in _surveys.valuerefs():
+        if (known := reference()) is None or known.subject != subject:
+            continue
         inputs = (ANY_INPUT,) * (known.guard.argument_count - len(first))
         if known.guard.operands(function, (*first, *inputs), {}) is not None:
             return known
@@ -94,15 +98,15 @@ def _known(pool: list[Survey], function: Any, first: tuple[Any, ...]) -> Survey 
 
 
 def _survey(
-    pool: list[Survey], function: Any, first: tuple[Any, ...], module: nn.Module | None, most_inputs: int
+    subject: Hashable, function: Any, first: tuple[Any, ...], module: nn.Module | None, most_inputs: int
 ) -> Survey:
     found: list[Survey] = []
     for dtype, count, shape in _attempts(module, most_inputs):
         found.append(survey_once(function, first, shape, (dtype,) * count, dtype))
         if found[-1].objection is None:
             break
-    best = max(found, key=lambda each: (each.objection is None, each.normalises))
-    pool[:] = [best, *pool][:MOST_IN_A_POOL]
+    best = replace(max(found, key=lambda each: (each.objection is None, each.normalises)), subject=subject)
+    _surveys[id(best)] = best
     return best
 
 

@@ -81,9 +81,9 @@ class Region:
         self._pool = _pools.setdefault((hash(likeness), options, wording), _Pool())
         self._recent: tuple[Plans, ...] = ()  # the newest first
         self.traces = 0
-        # For a site whose code runs late: guards under which its callees have no effects, and one for the objection, if
-        # any, to the calls that overtake it.
-        self.callee_guards: dict[int, Any] = {}
+        # For a site whose code runs late: surveys of whether its callees have effects, and a guard for the objection,
+        # if any, to the calls that overtake it.
+        self.callee_surveys: dict[int, Any] = {}
         self.overtaking: tuple[Any, str | None] = None, None
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], objection: str | None = None) -> Any:
