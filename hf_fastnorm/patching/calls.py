@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from inspect import CO_VARARGS, CO_VARKEYWORDS
 from sys import getrefcount
 from types import FunctionType
 from typing import Any
@@ -18,8 +20,9 @@ from . import bypass
 from .forwards import run
 from .namespace import OWN_REFERENCES, RUN
 from .patch import Patch
-from .weak_forward import WeakForward, is_own_forward, serve_direct_calls
+from .weak_forward import runs_own_forward
 
+_OWN_REFERENCES = OWN_REFERENCES + 1  # with a variable's
 _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = GLOBAL_HOOKS  # testing each is faster than `any`
 
 
@@ -32,24 +35,25 @@ def _call_impl(patch: Patch, /, *args: Any, **kwargs: Any) -> Any:
         else:
             bypass.note_bypass(patch)
         return type(module)._call_impl(module, *args, **kwargs)
-    if getrefcount(module.__dict__) > OWN_REFERENCES and (caller := _caller(module)) is not module:
+    if getrefcount(state := module.__dict__) > _OWN_REFERENCES and (caller := _caller(module)) is not module:
         return type(caller)._call_impl(caller, *args, **kwargs)
     if get_eval_frame_callback() is not None:  # Dynamo is about to compile `forward`
         patch.bypassed.is_set = True
-    elif patch.active and type(module)._call_impl is CALL_IMPL and not _get_tracing_state():
-        forward = module.__dict__.get("forward")
-        if (forward is None and not patch.fuses_loss) or _runs_own_forward(patch, module, forward):
+    elif patch.active and type(module)._call_impl is CALL_IMPL:
+        forward = state.get("forward")
+        if (forward is None and not patch.fuses_loss) or runs_own_forward(patch, module, forward):
             if (
-                module._forward_hooks
-                or module._forward_pre_hooks
-                or module._backward_hooks
-                or module._backward_pre_hooks
+                state["_forward_hooks"]
+                or state["_forward_pre_hooks"]
+                or state["_backward_hooks"]
+                or state["_backward_pre_hooks"]
                 or _GLOBAL_1
                 or _GLOBAL_2
                 or _GLOBAL_3
                 or _GLOBAL_4
+                or _get_tracing_state()
             ):
-                return _call_with_hooks(module, *args, **kwargs)
+                return _call_with_hooks(module, args, kwargs)
             return run(patch, module, args, kwargs)
     return type(module)._call_impl(module, *args, **kwargs)
 
@@ -59,12 +63,6 @@ def _run(patch: Patch, /, *args: Any, **kwargs: Any) -> Any:
 
 
 CALLING = {"_call_impl": _call_impl, RUN: _run}
-
-
-def _runs_own_forward(patch: Patch, module: nn.Module, forward: Any) -> bool:
-    if type(forward) is not WeakForward and (patch.fuses_loss or "_hf_hook" in module.__dict__):
-        serve_direct_calls(module, patch)  # it may have been offloaded since, or have lost its `WeakForward`
-    return is_own_forward(module, forward)
 
 
 @not_compiled_itself
@@ -78,10 +76,17 @@ def _caller(module: Any) -> Any:
     return caller
 
 
-def _reading(function: Any, old: str, new: str) -> Any:
-    """A copy of the function that reads the attribute `new` wherever it read `old`."""
-    names = tuple(new if name == old else name for name in function.__code__.co_names)
-    return FunctionType(function.__code__.replace(co_names=names), function.__globals__, closure=function.__closure__)
+def _copy_of_torchs_call_impl() -> Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]:
+    """It calls `RUN` in the place of `forward`, so the rules for hooks stay those of the installed torch.
+
+    It takes `args` and `kwargs` as they are, since unpacking and packing them again costs 0.2 µs.
+    """
+    code = getattr(CALL_IMPL, "__code__", None)
+    if code is None or CALL_IMPL.__globals__ is not vars(nn.modules.module):  # a tool had replaced it before our import
+        return lambda module, args, kwargs: CALL_IMPL(module, *args, **kwargs)
+    names = tuple(RUN if name == "forward" else name for name in code.co_names)
+    code = code.replace(co_names=names, co_argcount=3, co_flags=code.co_flags & ~(CO_VARARGS | CO_VARKEYWORDS))
+    return FunctionType(code, CALL_IMPL.__globals__)
 
 
-_call_with_hooks = _reading(CALL_IMPL, "forward", RUN)  # so the rules for hooks stay the installed torch's
+_call_with_hooks = _copy_of_torchs_call_impl()

@@ -97,7 +97,7 @@ class _WhileUnchanged(UnlistedKey):
 
     @never_compiled
     def __eq__(self, other: object) -> bool:
-        if str.__eq__(self, other) is not True:
+        if other is not self and other != "forward":
             return False
         forward = self.value
         module = forward._patch.module()
@@ -119,6 +119,15 @@ def is_own_forward(module: nn.Module, forward: Any) -> bool:
     if type(forward) is not MethodType:
         return forward is None
     return forward.__self__ is module and forward.__func__ is type(module).forward
+
+
+def runs_own_forward(patch: Patch, module: nn.Module, forward: Any) -> bool:
+    """As `is_own_forward`, for a call. The module may have been offloaded since the last, or lost its `WeakForward`."""
+    if type(forward) is WeakForward:
+        return forward._patch is patch and forward._function is type(module).forward
+    if patch.fuses_loss or "_hf_hook" in module.__dict__:
+        serve_direct_calls(module, patch)
+    return is_own_forward(module, forward)
 
 
 def forward_name(state: dict[str, Any]) -> str:
