@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,6 +28,8 @@ from transformers.models.llama import modeling_llama
 
 from hf_fastnorm import patch_model, report, unpatch_model, verify
 from hf_fastnorm.patching import pickling
+from hf_fastnorm.patching.patch import patch_of
+from hf_fastnorm.patching.schema import read_settings
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -159,6 +162,35 @@ def test_a_stored_pickle_of_format_2_opens():
     assert found.fused == ["0", "1"] and list(found.skipped) == ["2"]
     assert found.patched["1.norm"] == "LayerNorm, batch_invariant; cpu with add x1"
     assert found.regions == {"1": "rotary embedding; cpu x1. gated activation; cpu x1"}
+
+
+def test_a_stored_pickle_of_format_3_opens():
+    """Never write this file again: it stands for what users have stored."""
+    model = pickle.loads((Path(__file__).parent / "stored" / "patched_model_format_3.pkl").read_bytes())
+    settings = patch_of(model[1]).settings
+    assert settings.replay is True and settings.options.strict and settings.takes_hub_functions
+    assert verify(model, randn(2, 3, 8, dtype=torch.bfloat16)).identical
+    found = report(model)
+    assert found.fused == ["0", "1"] and list(found.skipped) == ["2"]
+    assert found.patched["1.norm"] == "LayerNorm, batch_invariant; cpu with add x1"
+    assert found.regions == {"1": "rotary embedding; cpu x1. gated activation; cpu x1"}
+
+
+@pytest.mark.parametrize("replay", [True, "auto", False])
+def test_a_pickle_holds_every_setting_in_plain_types(replay):
+    model = patch_model(small_model("qwen3"), numerics="batch_invariant", backend="cpu", strict=True, replay=replay)
+    for module, twin in zip(model.modules(), pickle.loads(pickle.dumps(model)).modules(), strict=True):
+        if patch := patch_of(module):
+            assert patch_of(twin).settings[:5] == patch.settings[:5]
+            _, (_, _, stored), _ = module.__reduce_ex__(4)
+            assert json.loads(json.dumps(stored)) == stored
+
+
+@pytest.mark.parametrize(
+    ("stored", "replay"), [({}, False), ({"stack": [False, []]}, "auto"), ({"stack": [True, []]}, True)]
+)
+def test_format_2_gives_the_replay_option(stored, replay):
+    assert read_settings(2, {"role": "block", **stored}).replay == replay
 
 
 def test_a_pickle_from_a_newer_release_says_so():

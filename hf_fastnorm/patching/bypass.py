@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_exporting
 
 BYPASSED = "torch.compile has bypassed the patch: compiled calls run the model's own code, and are not counted"
 
 
-def note_bypass(patch: Any) -> None:
+def note_bypass(patch: Any, module: nn.Module) -> None:
     """Call it while Dynamo traces. The note is made at compile time, and leaves nothing in the compiled code."""
     from torch._dynamo.comptime import comptime
 
@@ -18,18 +19,10 @@ def note_bypass(patch: Any) -> None:
 
 def _note(context: Any) -> None:
     _local(context, "patch").value.bypassed.is_set = True
-
-
-def restore_path(module: nn.Module) -> None:
-    """Dynamo names a module after the way it last reached it. A strict export would record the one through us."""
-    from torch._dynamo.comptime import comptime
-
-    comptime(_name_by_first_path)
-
-
-def _name_by_first_path(context: Any) -> None:
-    variable = _local(context, "module")
-    variable.set_nn_module_stack_source(variable.source)
+    # Dynamo names a module after the way it last reached it. A strict export would record the one through us.
+    if is_exporting():
+        variable = _local(context, "module")
+        variable.set_nn_module_stack_source(variable.source)
 
 
 def _local(context: Any, name: str) -> Any:

@@ -12,11 +12,11 @@ from typing import Any
 from torch import nn
 from torch._C import _get_tracing_state
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from ..hooks import CALL_IMPL, GLOBAL_HOOKS
 from ..modes import not_compiled_itself
-from . import bypass
+from .bypass import note_bypass
 from .forwards import run
 from .namespace import OWN_REFERENCES, RUN
 from .patch import Patch
@@ -30,10 +30,7 @@ _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = GLOBAL_HOOKS  # testing each is fas
 def _call_impl(patch: Patch, /, *args: Any, **kwargs: Any) -> Any:
     module = patch.module()
     if is_dynamo_compiling():
-        if is_exporting():
-            bypass.restore_path(module)
-        else:
-            bypass.note_bypass(patch)
+        note_bypass(patch, module)
         return type(module)._call_impl(module, *args, **kwargs)
     if getrefcount(state := module.__dict__) > _OWN_REFERENCES and (caller := _caller(module)) is not module:
         return type(caller)._call_impl(caller, *args, **kwargs)
@@ -43,10 +40,10 @@ def _call_impl(patch: Patch, /, *args: Any, **kwargs: Any) -> Any:
         forward = state.get("forward")
         if (forward is None and not patch.fuses_loss) or runs_own_forward(patch, module, forward):
             if (
-                state["_forward_hooks"]
-                or state["_forward_pre_hooks"]
-                or state["_backward_hooks"]
-                or state["_backward_pre_hooks"]
+                module._forward_hooks
+                or module._forward_pre_hooks
+                or module._backward_hooks
+                or module._backward_pre_hooks
                 or _GLOBAL_1
                 or _GLOBAL_2
                 or _GLOBAL_3

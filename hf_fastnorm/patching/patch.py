@@ -50,7 +50,7 @@ class Patch:
     """
 
     module: Callable[[], Any]  # set by `bind`
-    run: Callable[..., Any]  # `forwards.run`, for code that file imports
+    run: Callable[..., Any]  # `forwards.run`, which `WeakForward` cannot import without a circle
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.role, self.options = settings, settings.role, settings.options

@@ -16,6 +16,7 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
 
 from ..modes import never_compiled, not_compiled_itself
+from .bypass import note_bypass
 from .candidates import has_plain_forward
 from .namespace import UnlistedKey
 from .patch import Patch, patch_of
@@ -24,7 +25,7 @@ from .patch import Patch, patch_of
 class WeakForward:
     """Passes for `MethodType(function, module)`, but runs the module's regions, and holds the module weakly."""
 
-    __slots__ = ("__weakref__", "_function", "_patch")
+    __slots__ = ("__dict__", "__weakref__", "_function", "_patch")
     _function: Any
     _patch: Patch
 
@@ -33,15 +34,18 @@ class WeakForward:
         if (patch := patch_of(module)) is None:
             return MethodType(function, module)
         made = super().__new__(cls)
-        made._function, made._patch = function, patch
+        made._function, made._patch, made.__dict__ = function, patch, function.__dict__
         return made
 
     @not_compiled_itself
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         patch, function = self._patch, self._function
         module = patch.module()
-        is_eager = not is_dynamo_compiling() and get_eval_frame_callback() is None
-        if is_eager and patch.active and type(module).forward is function:
+        if is_dynamo_compiling():
+            note_bypass(patch, module)
+        elif get_eval_frame_callback() is not None:  # Dynamo is about to compile the function
+            patch.bypassed.is_set = True
+        elif patch.active and type(module).forward is function:
             return patch.run(patch, module, args, kwargs)
         return function(module, *args, **kwargs)
 
