@@ -278,13 +278,13 @@ def test_recordings_go_with_the_model_or_its_patch(unpatches, device):
     Race(stock, patched)
     layer = patched.model.layers[0]
     recordings, weight = weakref.ref(patch_of(layer).replayer.stack), weakref.ref(layer.mlp.up_proj.weight)
-    pools = [weakref.ref(pool) for pool in recordings().pools.values()]
+    pool = weakref.ref(recordings().pool)
     gc.collect()
     gc.disable()
     try:
         unpatch_model(patched) if unpatches else None
         del patched, layer
-        assert recordings() is None and weight() is None and not any(pool() for pool in pools)
+        assert recordings() is None and weight() is None and pool() is None
     finally:
         gc.enable()
 
