@@ -136,6 +136,9 @@ def statistics_on_ordinary_rows(task, statistics):
 def test_every_fault_is_noticed(monkeypatch, subject, dtype):
     with_fault, faults, kinds, row_counts = SUBJECTS[subject]
     monkeypatch.setattr(selfcheck, "_verdicts", {})
+    if subject.startswith("gpu"):
+        row_to_check = stepcheck._row_to_check
+        monkeypatch.setattr(stepcheck, "_row_to_check", lambda name, given, on_cpu: row_to_check(name, given, False))
     for name, function in with_fault(None).items():
         monkeypatch.setitem(STATISTICS, name, function)
     backends = {fault: BackendInPyTorch(with_fault(fault)) for fault in (None, *faults)}
@@ -174,6 +177,16 @@ def test_a_wrong_largest_magnitude_is_noticed(faulty, dtype):
         task = task_of(program_of(write, width, dtype), 64, device="cpu")
         assert passes(BackendInPyTorch({}), task)
         assert not passes(BackendInPyTorch({"largest_magnitude": lambda x: faulty(x.float())[:, None]}), task), width
+
+
+def test_a_fault_in_the_tail_spares_rows_that_have_none(monkeypatch):
+    """Torch's builds differ in whether the compiler fused this one."""
+    with_fault = moments(orders.cpu_moments)
+    for name, function in with_fault(None).items():
+        monkeypatch.setitem(STATISTICS, name, function)
+    faulty = BackendInPyTorch(with_fault("the tail's squares are fused"))
+    tasks = {width: task_of(program_of(LAYER_NORMS[0], width, FLOAT), 64, device="cpu") for width in (72, 768, 775)}
+    assert [width for width, task in tasks.items() if passes(faulty, task)] == [72, 768]
 
 
 def one_bit_off(values):

@@ -46,14 +46,21 @@ def _step_agrees(backend: Backend, task: Task, job: Job, step: Step) -> bool:
     name, on_cpu = step.operation, task.device.type == "cpu"
     inputs = [task.program.steps[each] for each in step.inputs]
     if name in selfcheck.ORDERED:
-        # A GPU's norms are one template for all dtypes, and float32 shows most. A CPU's differ by dtype.
-        dtype = inputs[0].dtype if on_cpu else FLOAT
-        width = (SUM_WIDTHS if name in ("sum", "mean") else NORM_WIDTHS)[inputs[0].width % 4 != 0]
-        return _statistic_agrees(backend, "layer_mean" if name == "layer_rstd" else name, dtype, width, task.device)
+        name = "layer_mean" if name == "layer_rstd" else name  # one check serves both
+        return _statistic_agrees(backend, name, *_row_to_check(name, inputs[0], on_cpu), task.device)
     if name in FUNCTIONS and not on_cpu:  # a CPU's are exact, or looked up in tables that torch fills
         arguments = tuple(None if each.constant is None else job.constants[each.constant] for each in inputs)
         return _function_agrees(backend, name, step.dtype, arguments, task.device)
     return True
+
+
+def _row_to_check(name: str, given: Step, on_cpu: bool) -> tuple[torch.dtype, int]:
+    """The dtype and the width of a narrow row that takes the same code in torch as the given one."""
+    if name not in NORM_OF:
+        return FLOAT, SUM_WIDTHS[given.width % 4 != 0]
+    if on_cpu:  # each dtype has code of its own, and builds of torch differ in the columns after the last vector
+        return given.dtype, 48 + given.width % 16
+    return FLOAT, NORM_WIDTHS[given.width % 4 != 0]  # one template serves all dtypes, and float32 shows most
 
 
 @lru_cache(maxsize=1024)
