@@ -86,10 +86,10 @@ def test_a_change_between_two_steps(name, device):
     Race(*twins(device=device)).change(CHANGES[name])
 
 
-def test_a_norm_that_loses_its_forward_and_then_its_patch(device):
+def test_a_norm_that_loses_its_call_impl_and_then_its_patch(device):
     stock, patched = twins(device=device)
     for layer in patched.model.layers:
-        del layer.post_attention_layernorm.forward
+        del layer.post_attention_layernorm._call_impl
     race = Race(stock, patched)
     unpatch_model(patched.model.layers[1].post_attention_layernorm)
     race.settle()

@@ -183,7 +183,7 @@ class LiftedSite(Site):
         if reason:
             return reason
         for index, callee in enumerate(callees):
-            survey = region.callee_surveys.get(index)
+            survey: Any = region.callee_surveys.get(index)
             is_known = survey is not None and survey.guard.operands(callee, _ONE_INPUT, _NO_KEYWORDS) is not None
             if reason := survey.objection if is_known else _objection_to_callee(region, index, callee):
                 return reason

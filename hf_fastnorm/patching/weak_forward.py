@@ -75,7 +75,7 @@ class WeakForward:
         return getattr(self._function, name)
 
     def __eq__(self, other: object) -> bool:
-        return as_method(self) == as_method(other)  # type: ignore[no-any-return]
+        return as_method(self) == as_method(other)
 
     def __hash__(self) -> int:
         return hash(as_method(self))

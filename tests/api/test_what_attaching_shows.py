@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from stored_layer import Layer
-from support import all_calls, assert_on_kernels, assert_same, randn, randomise_norms, small_model, tokens
+from support import all_calls, assert_on_kernels, assert_same, randn, randomise_norms, run_python, small_model, tokens
 from support import with_patched_copy as pair
 from torch import nn
 from torch.nn.utils import parametrize
@@ -277,6 +277,38 @@ def test_peft_reaches_the_loss(kind, wraps_first):
         with torch.enable_grad():
             assert_same(model(input_ids=ids, labels=ids).loss, stock(input_ids=ids, labels=ids).loss)
         assert fused_losses(model) == 1
+
+
+@pytest.mark.parametrize("hooks_first", [False, True])
+def test_accelerates_hooks_come_and_go(cls, hooks_first):
+    hooks = pytest.importorskip("accelerate.hooks")
+    stock = randomise_norms(cls())
+    module = copy.deepcopy(stock)
+    steps = [patch_model, lambda module: hooks.add_hook_to_module(module, hooks.ModelHook())]
+    for step in steps[::-1] if hooks_first else steps:
+        step(module)
+    for each in (module, copy.deepcopy(module)):
+        assert_same(each(X), stock(X))
+        assert all_calls(each) == {"cpu" if cls is Norm else "cpu with add": 1}
+        assert each._old_forward.__self__ is each
+    hooks.remove_hook_from_module(module)
+    assert_same(module(X), stock(X))
+    assert all_calls(module).total() == 2
+    assert type(unpatch_model(module).forward) is MethodType and module.forward.__func__ is cls.forward
+
+
+def test_the_dict_lists_the_same_without_the_extension():
+    run_python(
+        """
+        import sys
+        sys.modules["hf_fastnorm._native"] = None
+        import torch, hf_fastnorm
+        stock, patched = torch.nn.LayerNorm(8), hf_fastnorm.patch_model(torch.nn.LayerNorm(8))
+        x = torch.randn(2, 8)
+        assert hf_fastnorm.report(patched).patched and torch.equal(patched(x), stock(x))
+        assert list(dict(vars(patched))) == list(vars(stock))
+        """
+    )
 
 
 def test_direct_calls_reach_the_loss_again_after_a_wrapper_has_gone():
