@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from typing import NamedTuple, Protocol
 
@@ -61,7 +61,7 @@ class Kernel(Protocol):
         """For the jobs that it was built for, or as many with one level of aligned rows without gaps."""
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     """A package beside this file."""
 
     NAME: str
