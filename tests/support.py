@@ -20,6 +20,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 ROUNDINGS = ("llama", "fp32", "gemma", "t5")
 ROOT = Path(__file__).parent.parent
+# Torch 2.16 has these only in private modules.
+jit_script, jit_trace = torch.jit._script.script, torch.jit._trace.trace
 
 _SIZES = {
     "vocab_size": 128,

@@ -11,6 +11,7 @@ from support import (
     all_calls,
     assert_on_kernels,
     assert_same,
+    jit_trace,
     randn,
     randomise_norms,
     run_python,
@@ -142,7 +143,7 @@ def test_tracers_see_the_original_operations():
     stock, patched = with_patched_copy(small_model("llama").model.norm)
     x, other = randn(3, 192), randn(3, 192)
     patched(x)
-    assert_same(torch.jit.trace(patched, x, check_trace=False)(other), stock(other))
+    assert_same(jit_trace(patched, x, check_trace=False)(other), stock(other))
     assert_same(torch.fx.symbolic_trace(nn.Sequential(patched))(other), stock(other))
 
 

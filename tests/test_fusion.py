@@ -8,7 +8,17 @@ import traceback
 import pytest
 import torch
 from model_types import build
-from support import all_calls, assert_same, norm_calls, randn, randomise_norms, small_model, tokens, with_patched_copy
+from support import (
+    all_calls,
+    assert_same,
+    jit_script,
+    norm_calls,
+    randn,
+    randomise_norms,
+    small_model,
+    tokens,
+    with_patched_copy,
+)
 from torch import nn
 from transformers import AutoModel, GPT2Config, ViTConfig, WhisperConfig
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -220,7 +230,7 @@ def test_a_forward_that_is_replaced_on_the_class(monkeypatch):
 def test_torchscript_gets_the_original_code():
     stock, patched = with_patched_copy(Inline())
     x, y = randn(3, 64), randn(3, 64)
-    assert_same(torch.jit.script(patched)(x, y), torch.jit.script(stock)(x, y))
+    assert_same(jit_script(patched)(x, y), jit_script(stock)(x, y))
 
 
 def test_fusion_can_be_switched_off():

@@ -13,7 +13,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from stored_layer import Layer
-from support import all_calls, assert_on_kernels, assert_same, randn, randomise_norms, run_python, small_model, tokens
+from support import (
+    all_calls,
+    assert_on_kernels,
+    assert_same,
+    jit_script,
+    jit_trace,
+    randn,
+    randomise_norms,
+    run_python,
+    small_model,
+    tokens,
+)
 from support import with_patched_copy as pair
 from torch import nn
 from torch.nn.utils import parametrize
@@ -370,7 +381,7 @@ def test_a_module_with_a_loss_is_exported(strict):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda model: torch.jit.trace(model, X, check_trace=False), torch.fx.symbolic_trace]
+    "convert", [jit_script, lambda model: jit_trace(model, X, check_trace=False), torch.fx.symbolic_trace]
 )
 def test_torchscript_and_fx_leave_the_modules_in_place_and_patched(convert):
     stock, patched = pair(randomise_norms(nn.Sequential(nn.Sequential(Layer(), Layer()), Norm())))
