@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .isolation import beside_captures
 
+_INTEGERS = {torch.float32: torch.int32, torch.float16: torch.int16, torch.bfloat16: torch.int16}
+
 
 def differing(a: Tensor, b: Tensor) -> Tensor:
     """Where two tensors of one shape and dtype differ."""
@@ -20,5 +22,8 @@ def differing(a: Tensor, b: Tensor) -> Tensor:
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    integers = None if a.is_neg() or b.is_neg() else _INTEGERS.get(a.dtype)  # equal integers are the quick answer
     with beside_captures(a.device):
-        return (a.shape, a.dtype) == (b.shape, b.dtype) and not differing(a, b).any()
+        return (integers is not None and torch.equal(a.view(integers), b.view(integers))) or not differing(a, b).any()

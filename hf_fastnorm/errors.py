@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from .debug import debug
+
 
 class Declined(Exception):
     """No kernel covers this call. The message tells the user why."""
@@ -127,8 +129,14 @@ def declining(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise_if_foreign(error)
-        cause = str(error).partition("\n")[0][:120]
-        raise Declined(f"{what} ({type(error).__name__}: {cause})") from error
+        debug(what, error)
+        raise Declined(f"{what} ({describe(error)})") from error
+
+
+def describe(error: BaseException) -> str:
+    """In few enough words for a report."""
+    cause = str(error).partition("\n")[0][:120]
+    return f"{type(error).__name__}: {cause}"
 
 
 _warned: dict[str, object] = {}

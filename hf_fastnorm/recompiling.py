@@ -12,7 +12,6 @@ from collections.abc import Collection, Iterator
 from functools import WRAPPER_ASSIGNMENTS, lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from .errors import raise_if_foreign
 
@@ -27,12 +26,7 @@ class Definition(NamedTuple):
     tree: ast.FunctionDef  # shared, so change a copy
 
 
-_changed: WeakKeyDictionary[CodeType, tuple[str, ast.FunctionDef]] = WeakKeyDictionary()  # to be changed further
-
-
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
-    if code in _changed:
-        return Definition(code, *_changed[code])
     linecache.checkcache(code.co_filename)
     located = _locate(_parse("".join(linecache.getlines(code.co_filename, namespace))), code)
     return located and Definition(code, *located)
@@ -44,12 +38,10 @@ def recompiled(definition: Definition, changed: ast.FunctionDef, added: Collecti
     try:
         if _fingerprint(_compile(owner, tree, code)) != _fingerprint(code):
             return None
-        made = _compile(owner, changed, code, added)
+        return _compile(owner, changed, code, added)
     except SyntaxError as error:
         raise_if_foreign(error)
         return None
-    _changed[made] = owner, changed
-    return made
 
 
 def cells_of(function: FunctionType) -> dict[str, CellType]:

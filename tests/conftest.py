@@ -1,3 +1,4 @@
+import gc
 import os
 import types
 
@@ -7,7 +8,7 @@ import transformers
 from hypothesis import HealthCheck, settings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hf_fastnorm.backends import native
+from hf_fastnorm import native
 from hf_fastnorm.runtime import shortcut
 
 transformers.logging.set_verbosity_error()
@@ -69,5 +70,14 @@ def evaluator(request, monkeypatch):
     """Guards that are made from here on are evaluated by this."""
     assert native.extension
     if request.param == "python":
-        monkeypatch.setattr("hf_fastnorm.runtime.guard.native", types.SimpleNamespace(extension=None))
+        monkeypatch.setattr("hf_fastnorm.trace.guard.native", types.SimpleNamespace(extension=None))
         monkeypatch.setattr("hf_fastnorm.patching.forwards.take_shortcut", shortcut._take_shortcut)
+
+
+@pytest.fixture
+def no_collector():
+    """So that only what is in no cycle is freed."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()

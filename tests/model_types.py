@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from replaying import generated, replayed_calls
+from replaying import generated, layers, replayed_calls
 from support import all_calls, randomise_norms, tokens
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
@@ -85,6 +85,17 @@ def repeated_outputs(model, inputs):
     return [model(**{name: each.roll(step) for name, each in inputs.items()})[0] for step in range(7)]
 
 
+def unit_of(model):
+    """What the layers that were replayed were last replayed with."""
+    found = [layer for layer in layers(model) if replayed_in(layer)]
+    names = {"" if layer["unit"] == "" else re.sub(r"\d+", "*", layer["unit"] or "parts of layers") for layer in found}
+    return ", ".join(sorted("the model" if not name else name if " " in name else f"`{name}`" for name in names))
+
+
+def replayed_in(layer):
+    return any(label.startswith("replayed") for label in layer["calls"])
+
+
 DEVICES = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
 KINDS = {"rotary": "a rotary embedding", "activation": "a dense gated MLP"}
 GENERATES = "generates"
@@ -117,7 +128,7 @@ def table_row(model_type):
     norms = "; ".join(f"{count} {name}" for name, count in names.items())
     devices = [", ".join(served[kind]) or ("none" if has[kind] else "") for kind in served]
     left = "; ".join(dict.fromkeys(reason for reason in reasons if "left to torch" not in reason))
-    cells = [model_type, "; ".join(sorted(verdicts)), norms, str(len(found.fused)), *devices, left]
+    cells = [model_type, "; ".join(sorted(verdicts)), norms, str(len(found.fused)), *devices, unit_of(model), left]
     return f"| {' | '.join(cells)} |", Counter(
         (kind, each) for kind in served if has[kind] for each in (None, *served[kind])
     )
@@ -136,5 +147,7 @@ if __name__ == "__main__":
     print("|---|---|" + "---|" * len(DEVICES))
     for kind, words in {**KINDS, GENERATES: "`generate`, to be replayed"}.items():
         print(f"| {words} | {' | '.join(str(totals[kind, each]) for each in (None, *DEVICES))} |")
-    print("\n| Type | Outputs | Patched norms | Modules with a fused add | Rotary | Activation | Replay | Left alone |")
-    print("|---|---|---|---|---|---|---|---|", *rows, sep="\n")
+    print(
+        "\n| Type | Outputs | Patched norms | Modules with a fused add | Rotary | Activation | Replay | Unit | Left alone |"
+    )
+    print("|---|---|---|---|---|---|---|---|---|", *rows, sep="\n")

@@ -1,6 +1,7 @@
 """What the tests of replay share."""
 
 import copy
+import sys
 from collections import Counter
 from contextlib import contextmanager
 
@@ -24,13 +25,14 @@ def layer_calls(model):
     return sum((Counter(layer["calls"]) for layer in layers(model)), Counter())
 
 
-def repeated(model):
-    """Without the parts beside them, such as the rotary tables."""
-    return [layer for layer in layers(model) if layer["name"][-1].isdigit()]
-
-
 def replayed_calls(model):
-    return sum(layer["calls"].get("replayed", 0) for layer in repeated(model))
+    """Of layers, whole or in parts."""
+    return report(model).to_dict()["replay"]["replayed_calls"]
+
+
+def units(model):
+    """The names of the modules whose traces hold the layers. The model's own is ""."""
+    return {layer["unit"] for layer in layers(model)}
 
 
 def gaps(model):
@@ -38,16 +40,41 @@ def gaps(model):
 
 
 def graphs(model):
-    return sum(layer["graphs"] for layer in layers(model))
+    return max(layer["graphs"] for layer in layers(model))
 
 
 @contextmanager
 def replaying(model):
-    """A repeated layer is replayed, and on a GPU through graphs."""
+    """A layer is replayed, and on a GPU through graphs."""
     before = replayed_calls(model)
     yield
     assert replayed_calls(model) > before, report(model)
-    assert any(layer["graphs"] for layer in repeated(model)) or not next(model.parameters()).is_cuda, report(model)
+    assert graphs(model) or not next(model.parameters()).is_cuda, report(model)
+
+
+@contextmanager
+def python_calls(function):
+    """Gives a list that gains an item whenever the function's own Python runs."""
+    calls, code, before = [], function.__code__, sys.getprofile()
+    place = code.co_filename, code.co_firstlineno
+
+    def profile(frame, event, _):
+        if event == "call" and (frame.f_code.co_filename, frame.f_code.co_firstlineno) == place:
+            calls.append(None)
+
+    sys.setprofile(profile)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(before)
+
+
+@contextmanager
+def without_python():
+    """No projection runs its Python."""
+    with python_calls(torch.nn.Linear.forward) as calls:
+        yield
+    assert not calls
 
 
 def generated(model, count=10, batch=2, **options):

@@ -8,7 +8,8 @@ import torch
 from cuda_programs import KINDS, case_of, program_of, task_of
 from random_programs import Case, as_float32, check, differences
 
-from hf_fastnorm.backends import cuda, native, selfcheck
+from hf_fastnorm import native
+from hf_fastnorm.backends import cuda, selfcheck
 from hf_fastnorm.backends.cuda import order
 from hf_fastnorm.errors import Declined, Mismatch
 from hf_fastnorm.program.evaluate import evaluate

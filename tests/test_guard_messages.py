@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hf_fastnorm.runtime.guard import MISSING, Check, Guard, Read, Step
+from hf_fastnorm.trace.guard import MISSING, Check, Guard, Read, Step
 
 
 def norm_guard():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import random
 import re
 
 import pytest
@@ -17,11 +18,10 @@ from model_types import (
     has_gated_mlp,
     has_rotary,
     left_alone,
-    repeated_outputs,
     runs_on_kernel,
 )
 from packaging.version import Version
-from replaying import replayed_calls
+from replaying import generated, replayed_calls
 from support import all_calls, assert_same
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -39,9 +39,10 @@ NO_NORM_ON_KERNELS = {"ibert"}
 ROTARY_LEFT_ALONE = {"deepseek_v2", "llama4_text"}  # they multiply complex numbers
 if transformers.__version__.startswith("4."):
     ROTARY_LEFT_ALONE |= {"modernbert", "phimoe"}  # one rotates outside `forward`, the other looks up its positions
-NOT_REPLAYED = {"mpt", "openai-gpt"}  # they generate without a cache, so no shape comes twice
-if transformers.__version__.startswith("4."):
-    NOT_REPLAYED |= {"albert", "gemma3n_text"}  # there the layers' own code does what a script cannot
+# Only these may skip with the pinned versions, so that coverage cannot drain unseen.
+STOCK_WAVERS = set()  # it does not repeat its own output
+STOCK_DOES_NOT_TRAIN = set()
+STOCK_FAILS_AT_RANDOM = set()  # with a mask, or at some shapes
 
 
 @pytest.fixture
@@ -51,6 +52,11 @@ def deterministic(device):
     with sdpa_kernel(SDPBackend.MATH) if device == "cuda" else contextlib.nullcontext():
         yield
     torch.use_deterministic_algorithms(False)
+
+
+def skip(model_type, expected, reason):
+    assert not CONFIGS_FIT or model_type in expected, reason
+    pytest.skip(reason)
 
 
 def built(model_type, dtype, device):
@@ -84,7 +90,7 @@ def test_outputs_and_gradients(model_type, dtype, device, deterministic):
     patched = patch_model(copy.deepcopy(stock))
     verdict = verify(patched, **inputs)
     if not verdict.stock_repeats:
-        pytest.skip("the stock model does not repeat its own output")
+        skip(model_type, STOCK_WAVERS, "the stock model does not repeat its own output")
     assert verdict.identical, verdict
     assert_regions_ran(stock, patched, inputs, model_type, device)
 
@@ -99,22 +105,55 @@ def test_outputs_and_gradients(model_type, dtype, device, deterministic):
     try:
         expected = trained(stock)
     except RuntimeError as error:
-        pytest.skip(f"the outputs are equal, but the stock model does not train: {error}")
+        skip(model_type, STOCK_DOES_NOT_TRAIN, f"the outputs are equal, but the stock model does not train: {error}")
     if device == "cuda" and not all(map(same_bits, trained(stock), expected)):
         pytest.skip("the outputs are equal, but the stock model does not repeat its own gradients")
     assert_same(trained(patched), expected)
     assert_regions_ran(stock.eval(), patched, inputs, model_type, device)
 
 
+def scale_in_place(model, chance):
+    chance.choice([each for each in model.parameters() if each.ndim == 2]).mul_(1.25)
+
+
+def give_new_data(model, chance):
+    for weight in chance.sample([*model.parameters()], 3):
+        weight.data = weight.data * 0.75
+
+
+def add_a_hook(model, chance):
+    projection = chance.choice([each for each in model.modules() if type(each).__name__ in ("Linear", "Conv1D")])
+    projection.register_forward_hook(lambda module, args, output: output * 0.5)
+
+
+@torch.no_grad()
+def random_run(model, names, seed):
+    """The outputs over shapes, masks and changes to the model that depend only on the seed."""
+    chance, outputs, generates = random.Random(seed), [], model.can_generate()
+    changes = chance.sample([scale_in_place, give_new_data, add_a_hook], 2)
+    for turn in range(3 if generates else 12):
+        if turn and (generates or turn % 4 == 0):
+            changes.pop()(model, chance)
+        batch, length = chance.randint(1, 3), chance.randint(4, 12)
+        ids = torch.tensor([chance.choices(range(3, 30), k=length) for _ in range(batch)], device=model.device)
+        mask = torch.ones_like(ids)
+        mask[0, : chance.choice([0, 1, 2]) if generates else turn // 6] = 0
+        if generates:
+            outputs += generated(model, 7, input_ids=ids, attention_mask=mask)
+        else:
+            outputs.append(model(**dict.fromkeys(names, ids), attention_mask=mask.flip(1))[0])
+    return outputs
+
+
 @pytest.mark.parametrize("model_type", sorted(ENTRIES.keys() - CANNOT_GENERATE))
 def test_replay(model_type, device):
     is_half = device == "cuda" and model_type not in GENERATES_ONLY_IN_FLOAT32
     stock, inputs = built(model_type, torch.bfloat16 if is_half else torch.float32, device)
-    try:
-        expected = repeated_outputs(stock, inputs)
-    except Exception as error:
-        assert not CONFIGS_FIT, error
-        pytest.skip(f"the stock model does not generate: {error}")
     patched = patch_model(copy.deepcopy(stock))
-    assert_same(repeated_outputs(patched, inputs), expected)
-    assert bool(replayed_calls(patched)) != (model_type in NOT_REPLAYED), report(patched)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # cuDNN's wavers
+        try:
+            expected = random_run(stock, inputs, model_type)
+        except Exception as error:
+            skip(model_type, STOCK_FAILS_AT_RANDOM, f"the stock model fails: {error}")
+        assert_same(random_run(patched, inputs, model_type), expected)
+    assert replayed_calls(patched), report(patched)

@@ -1,4 +1,4 @@
-// Runs a guard's steps. hf_fastnorm/runtime/guard.py says what they mean.
+// Runs a guard's steps. hf_fastnorm/trace/guard.py says what they mean.
 #pragma once
 
 #include "owned.h"

@@ -1,4 +1,4 @@
-// A guard's steps, and how each is run. runtime/guard.py is the definition.
+// A guard's steps, and how each is run. trace/guard.py is the definition.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 #include "calls.h"
 #include "cpython.h"
 
-// `Read` and `Check` in runtime/guard.py.
+// `Read` and `Check` in trace/guard.py.
 enum Action : int {
   kConstant,
   kAttribute,

@@ -75,7 +75,7 @@ def compiled_in_parts(stock: Any) -> nn.Module:
     """
     torch.compiler.reset()
     model: Any = sharing_weights(stock)
-    layers = [layer for stack in repeated_layers(model) for layer in stack]
+    layers = [*repeated_layers(model)]
     inside = {module for layer in layers for module in layer.modules()}
     norms = [each for each in model.modules() if each not in inside and type(each).__name__.endswith("Norm")]
     for part in (*layers, *norms):

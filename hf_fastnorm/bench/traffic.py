@@ -37,6 +37,11 @@ TURNS = 20  # in a pass, at most
 START_UP = (
     "hf_fastnorm.runtime.region:Region._trace",
     "hf_fastnorm.runtime.plans:Plans.make",
+    "hf_fastnorm.replay.replayer:Replayer._trace",
+    "hf_fastnorm.replay.player:Player.rehearse",
+    "hf_fastnorm.replay.replayer:Replayer._judge",
+    "hf_fastnorm.replay.cuda.segments:Segmented._cut",
+    "hf_fastnorm.replay.cuda.cache:Segment._capture",
     "hf_fastnorm.runtime.autograd:_PlannedNode._plan",
 )
 

@@ -11,13 +11,12 @@ from torch import nn
 
 from ..backends import selection
 from ..errors import ignoring
-from ..replay.stack import Stack
 from ..runtime.planner import Options
 from . import hub
 from .attach import has_foreign_forward
 from .candidates import has_plain_forward, is_whole_model, objection_to, own_tensors
 from .forwards import rewritten, sites_of
-from .layers import beside_layers, numbering, repeated_layers
+from .layers import may_be_unit
 from .namespace import with_irreplaceable_namespace
 from .patch import Role, Settings
 from .sites import LiftedSite
@@ -85,25 +84,23 @@ def choose(model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str]) 
                 for child in _activations_in_regions(module, targets) if wishes.replace_hub_kernels else ():
                     if child not in excluded:
                         chosen.setdefault(child, Settings(Role.OWN_CODE))
-    return Choices(chosen, _choose_layers(model, wishes, excluded, chosen) if wishes.replay else {}, kept)
+    return Choices(chosen, _choose_units(model, wishes, excluded, chosen) if wishes.replay else {}, kept)
 
 
-def _choose_layers(
+def _choose_units(
     model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str], chosen: dict[nn.Module, Settings | str]
 ) -> dict[nn.Module, str]:
-    """Adds them to `chosen`, and gives the reasons for leaving any out."""
-    lists, left_out_of_replay = list(repeated_layers(model)), {}
-    stack = Stack(wishes.replay is True, {name for layers in lists for name in numbering(layers)})
-    repeated = dict.fromkeys(each for layers in lists for each in layers)
-    for layer in (*repeated, *beside_layers(model, repeated)):
-        settings = chosen.get(layer, Settings(Role.BLOCK, wishes.options))
+    """Adds the modules that may be replayed to `chosen`, and gives the reasons for leaving any out."""
+    left_out_of_replay = {}
+    for module in filter(may_be_unit, model.modules()):
+        settings = chosen.get(module, Settings(Role.BLOCK, wishes.options))
         if not isinstance(settings, Settings) or settings.role is not Role.BLOCK:
             continue
-        inside = (f"a part is {_why_untouchable(each, excluded)}" for each in layer.modules() if each in excluded)
-        if reason := _why_untouchable(layer, excluded) or next(inside, None):
-            left_out_of_replay[layer] = reason
+        inside = (f"a part is {excluded[part]}" for part in (module.modules() if excluded else ()) if part in excluded)
+        if reason := _why_untouchable(module, excluded) or next(inside, None):
+            left_out_of_replay[module] = reason
         else:
-            chosen[layer] = settings._replace(replay=wishes.replay, stack=stack)
+            chosen[module] = settings._replace(replay=wishes.replay)
     return left_out_of_replay
 
 

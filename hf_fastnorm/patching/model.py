@@ -35,7 +35,7 @@ def patch_model(
     replay: bool | str = "auto",
     strict: bool = False,
 ) -> Model:
-    """Moves the model's norms, their neighbours and its loss onto fused kernels, and replays its layers. Returns it.
+    """Moves the model's norms, their neighbours and its loss onto fused kernels, and replays its small calls. Returns it.
 
     numerics: "exact" gives the bits of the unpatched model. With "batch_invariant" the norms sum in one fixed order.
     fuse_residual: whether the adds before and after norms run in the norms' kernels.
@@ -43,8 +43,8 @@ def patch_model(
     exclude: glob patterns of module names to leave alone, with all that is inside them. Their layers are not replayed.
     hub_kernels: "replace" takes over what we serve from any Hub kernel, now or later. "keep" leaves it to that.
     fuse: which of "norm", "rotary", "activation" and "loss" to patch.
-    replay: "auto" plays layers without their Python where calls without gradients wait for it and keep coming back.
-        True does so for any such call that comes back, even while other threads use the GPU. False never does.
+    replay: "auto" plays calls without gradients from a trace, without their Python, unless they are large.
+        True does so at any size. False never does.
     strict: whether a call that would fall back to a region's original code raises RuntimeError.
     """
     require_module(model)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..backends import native
+from .. import native
 
 Class = TypeVar("Class", bound=type)
 

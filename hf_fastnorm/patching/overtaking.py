@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..hooks import GLOBAL_HOOKS, HOOKS
-from ..runtime.guard import MISSING, READS, Check, Guard, Read, Step
+from ..trace.guard import MISSING, READS, Check, Guard, Read, Step
 from .candidates import home_of
 from .patch import STATE
 

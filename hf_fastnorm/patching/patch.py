@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..replay.stack import Stack
 from ..runtime.planner import Options
 from ..runtime.plans import Wording
 from ..runtime.region import Region
@@ -39,7 +38,6 @@ class Settings(NamedTuple):
     targets: Targets = Targets()  # of a block
     takes_hub_functions: bool = False  # the rotary functions that a block calls run their own code
     replay: bool | str = False  # as given to `patch_model`, for a block that is replayed
-    stack: Stack | None = None  # of a repeated layer that is replayed
 
 
 class Patch:

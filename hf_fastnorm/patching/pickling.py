@@ -55,7 +55,7 @@ def _deepcopy(patch: Patch, memo: dict[int, Any]) -> Any:
         return copy._reconstruct(module, memo, *(reduce(module) if reduce else module.__reduce_ex__(4)))  # type: ignore[attr-defined]
     twin = cls.__deepcopy__(module, memo)
     if type(twin) is cls and patch_of(twin) is None:
-        made = new_patch(cls, patch.settings._replace(stack=None))
+        made = new_patch(cls, patch.settings)
         made.displaced = copy.deepcopy(patch.displaced, memo)
         made.displaced_functions = patch.displaced_functions.copy()
         put_on(twin, made, COPYING)

@@ -1,93 +1,85 @@
-"""Tells replay what the patches inside a layer mean."""
+"""Tells replay's tracer what a patch means: a site or a patched norm is followed, and then becomes one fused node."""
 
 from __future__ import annotations
 
-import weakref
-from collections import Counter
 from functools import partial
+from types import MethodType
 from typing import Any
 
-from torch import nn
-
-from ..hooks import has_hooks
-from ..replay.counting import Counters
-from ..replay.interception import ForwardOf, own_forward
-from ..replay.replayer import Host, Replayer
-from ..replay.stack import Stack
-from ..replay.watcher import LayerWatcher
-from ..runtime.guard import Check
-from ..runtime.watching import calls
-from ..runtime.watching.recorder import Source
-from ..runtime.watching.standins import StandIn, role_of
-from .patch import Role, Settings, patch_of
-from .site_steps import SiteStep, call_forward
-from .sites import LiftedSite, RotarySite, add_norm, sum_and_norm
-from .weak_forward import is_own_forward
+from ..replay.fusing import fuse
+from ..replay.player import ReplayTracer
+from ..replay.replayer import Replayer
+from ..runtime.region import Region
+from ..trace.attributes import namespace_of
+from ..trace.proxies import Proxy, referent_of, source_of
+from ..trace.recorder import Source
+from .patch import WHOLE_FORWARD, Settings
+from .sites import LiftedSite, LossSite, RotarySite, add_norm, add_region, sum_and_norm
+from .weak_forward import WeakForward
 
 
 def new_replayer(settings: Settings) -> Replayer:
-    stack = settings.stack or Stack(settings.replay is True, ())
-    return Replayer(stack, Host(_PatchedLayerWatcher, _counters, _observed_code))
+    return Replayer(settings.replay is True, _SiteTracer)
 
 
-def _observed_code(layer: nn.Module) -> ForwardOf:
-    """A site hides the calls that it makes. So where one of those is likely to be a gap, the sites stand aside."""
-    inner = [each for each in layer.modules() if each is not layer and not each._modules]  # what sites call
-    is_wrapped = not all(is_own_forward(each, vars(each).get("forward")) for each in inner)
-    return own_forward if is_wrapped or any(map(has_hooks, inner)) else _rewritten_forward
+class _SiteTracer(ReplayTracer):
+    def call_patched(self, forward: Any, patch: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder, module, function = self.recorder, forward.__self__, forward.__func__
+        recorder.pin_type(patch)
+        # Its regions tell one patch from the next. The patch itself could keep a replaced module alive.
+        for name in ("active", "regions"):
+            recorder.pin(recorder.item(namespace_of(self, patch), name))
+        source = source_of(function)
+        if (
+            not patch.value.active
+            or source is None
+            or function is not self.wrap_constant(referent_of(module).cls).forward
+        ):
+            return forward(*args, **kwargs)
+        if region := patch.value.regions.get(WHOLE_FORWARD):
+            return fuse(self, region, partial(forward, *args, **kwargs))
+        if patch.value.replayer is not None:
+            self.inner.append(patch.value.replayer.counts)
+        guard, rewritten = patch.value.rewritten.guard_and_copy(source.value) if patch.value.rewritten else (None, None)
+        if guard is not None and rewritten is not None:
+            recorder.include(guard, source)
+            function = self.wrap_constant(rewritten)
+        return function(module, *args, **kwargs)
 
-
-def _rewritten_forward(module: nn.Module) -> Any:
-    patch, forward = patch_of(module), own_forward(module)
-    is_rewritten = patch is not None and patch.active and patch.role is Role.BLOCK
-    return (patch and is_rewritten and patch.rewritten.guard_and_copy(forward)[1]) or forward
-
-
-def _counters(layer: nn.Module) -> Counters:
-    return partial(_counters_in, weakref.ref(layer))
-
-
-def _counters_in(reference: weakref.ref[nn.Module]) -> list[Counter[str]]:
-    patches = filter(None, map(patch_of, layer.modules() if (layer := reference()) is not None else ()))
-    return [region.calls for patch in patches for region in list(patch.regions.values())]
-
-
-class _PatchedLayerWatcher(LayerWatcher):
-    """A region's code is watched like any other, but the script calls its site instead, which runs the kernel."""
-
-    def call_patched(self, module: StandIn, patch: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recorder, own_code = self.recorder, partial(super().call_patched, module, patch, args, kwargs)
-        recorder.pin(recorder.attribute(patch, "active"))
-        recorder.require(Check.SAME, options := recorder.attribute(patch, "options"), options.value)
-        if not patch.value.active or patch.value.role is Role.OWN_CODE:
-            return own_code()
-        if patch.value.role is not Role.BLOCK:
-            return self.writer.as_one_step(SiteStep(call_forward), (module, *args), kwargs, own_code)
-
-        forward = role_of(calls.type_of(self, module).forward).source
-        guard, rewritten = patch.value.rewritten.guard_and_copy(forward.value)
-        if rewritten is None:
-            return own_code()
-        recorder.include(guard, forward)
-        return self.follow_as_forward(self.stand_in(recorder.constant(rewritten, "forward")), (module, *args), kwargs)
-
-    def call(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        source = role_of(callee).source
-        site = source.value
-        if site is LiftedSite.may_wait:
-            site, *others = (role_of(each).source.value if type(each) is StandIn else each for each in args)
-            return site.may_wait(*others)
+    def call(self, callee: Proxy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        source = source_of(callee)
+        site: Any = source and source.value
+        if source is None or not (type(site) in _SITE_CLASSES or id(site) in _SITE_FUNCTIONS):
+            return super().call(callee, args, kwargs)
+        if type(site) is WeakForward:
+            function, module = (self.wrap(self.recorder.attribute(source, name)) for name in ("_function", "__self__"))
+            return self.call_patched(
+                MethodType(function, module), self.recorder.attribute(source, "_patch"), args, kwargs
+            )
+        self.recorder.pin(source)
+        if site is LiftedSite.may_wait:  # it goes by what the trace is about to read anyway
+            return None not in (real := [*map(_outside, args)]) and site(*real)
         if site is LiftedSite.project:  # without gradients it only calls the projection
             return args[2](args[3])
+        if type(site) is LossSite:  # a small call gains little from the loss's kernel
+            return args[1](*args[2:], **kwargs)
         if site is add_norm:
-            code = partial(self._follow, sum_and_norm, *args)
+            region: Region | None = add_region(_outside(args[2]), args[3])
+            code = partial(self.wrap_constant(sum_and_norm), *args)
         elif type(site) is RotarySite:
-            code = partial(args[1], *args[2:], **kwargs)
-        elif type(site) is LiftedSite:
-            code = partial(self._follow, site.function, *args)
+            region, code = site.region(_outside(args[0])), partial(args[1], *args[2:], **kwargs)
         else:
-            return super().call(callee, args, kwargs)
-        return self.writer.as_one_step(SiteStep(self.recorder.pin(source)), args, kwargs, code)
+            region, (module, called, *leaves) = site.region(_outside(args[0])), args
+            if isinstance(site.inner, RotarySite):
+                called = partial(self.wrap_constant(site.inner), module, called)
+            code = partial(self.wrap_constant(site.function), module, called, *leaves)
+        return code() if region is None else fuse(self, region, code)
 
-    def _follow(self, function: Any, *args: Any) -> Any:
-        return self.follow_as_forward(self.stand_in(self.recorder.constant(function, "forward")), args, {})
+
+_SITE_CLASSES = {RotarySite, LiftedSite, LossSite, WeakForward}
+_SITE_FUNCTIONS = {id(function) for function in (add_norm, LiftedSite.may_wait, LiftedSite.project)}
+
+
+def _outside(value: Any) -> Any:
+    """The real object behind a proxy, or None if the code has made it."""
+    return source.value if (source := source_of(value)) else None

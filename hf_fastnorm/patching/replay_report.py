@@ -8,18 +8,25 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..replay.replayer import NOT_REPLAYED, REPLAYED, Replayer
+from ..replay.counting import Counts
+from ..replay.cuda.cache import Segment
+from ..replay.player import REPLAYED
+from ..replay.replayer import NOT_REPLAYED, Replayer
 from .attach import LEFT_OUT_OF_REPLAY
 from .counts import patches_in
+from .layers import repeated_layers
+
+IN_PARTS = "replayed in parts: "
 
 
 class Layer(NamedTuple):
     name: str
     calls: Counter[str]  # by how they were served
-    gaps: list[str]
-    graphs: int
+    gaps: list[str]  # the modules in it that run their own Python, by their names within it
+    graphs: int  # that hold a part of it
     without_graph: list[str]  # why a segment plays as a list of operations on a GPU
     left_out: str | None = None  # why it is never replayed
+    unit: str | None = None  # the name of the module whose trace holds all of it
 
     @property
     def while_idle(self) -> str:
@@ -29,40 +36,67 @@ class Layer(NamedTuple):
     def text(self) -> str:
         if self.left_out:
             return NOT_REPLAYED + self.left_out
-        notes = ["replay", *[f"gaps at {', '.join(self.gaps)}"] * bool(self.gaps)]
-        notes += ["as CUDA graphs"] * bool(self.graphs)
+        notes = ["replay" if self.unit in (None, self.name) else f"replay with all of {self.unit or 'the model'}"]
+        notes += [f"gaps at {', '.join(self.gaps)}"] if self.gaps else []
+        notes += ["as CUDA graphs"] if self.graphs else []
         return ", ".join([*notes, *(f"partly without a graph: {reason}" for reason in self.without_graph)])
 
 
 class Replays:
-    """It holds no recording, so it can be read after the model has been freed."""
+    """It holds no trace, so it can be read after the model has been freed."""
 
     def __init__(self, model: nn.Module) -> None:
         found = {name: patch.replayer for name, patch in patches_in(model).values() if patch.replayer is not None}
-        self._found = {name: (weakref.ref(replayer), replayer.calls) for name, replayer in found.items()}
-        reasons = ((name, vars(module).get(LEFT_OUT_OF_REPLAY)) for name, module in model.named_modules())
-        self._left_out = [Layer(name, Counter(), [], 0, [], reason) for name, reason in reasons if reason]
-
-    def _alive(self) -> list[Replayer]:
-        return [replayer for reference, _ in self._found.values() if (replayer := reference()) is not None]
+        self._counts: dict[str, Counts] = {name: replayer.counts for name, replayer in found.items()}
+        self._replayers: dict[str, weakref.ref[Replayer]] = {name: weakref.ref(each) for name, each in found.items()}
+        layers = {*repeated_layers(model)} or {model}
+        self._left_out = {
+            name: vars(module).get(LEFT_OUT_OF_REPLAY)
+            for name, module in model.named_modules()
+            if module in layers and (name in found or LEFT_OUT_OF_REPLAY in vars(module))
+        }
+        # The trace that holds a layer may belong to a module outside the one that is reported on.
+        self._outer = [counts.unit for counts in self._counts.values() if counts.unit is not None]
 
     def settle(self) -> None:
-        """Brings the regions' counts up to date with what CUDA graphs have run."""
-        for replayer in self._alive():
-            replayer.settle()
+        """Brings all counts up to date with what has been played."""
+        for counts in {*self._counts.values(), *self._outer}:
+            counts.settle()
 
     def layers(self) -> list[Layer]:
-        layers = []
-        for name, (reference, calls) in self._found.items():
-            gaps, segments = (replayer.gaps(), replayer.graphed_segments()) if (replayer := reference()) else ([], [])
-            reasons = dict.fromkeys(each.objection for each in segments if each.objection)
-            layers.append(Layer(name, calls.copy(), gaps, sum(len(each.graphs) for each in segments), [*reasons]))
-        return [*layers, *self._left_out]
+        return [
+            Layer(name, Counter(), [], 0, [], reason) if reason else self._layer(name)
+            for name, reason in self._left_out.items()
+        ]
 
     def held_bytes(self) -> int:
-        stacks = {replayer.stack for replayer in self._alive()}
-        return sum(stack.pool.bytes for stack in stacks)
+        caches = {segment.cache for name in self._counts for segment in self._segments(name) if segment.entries}
+        return sum(cache.pool.bytes for cache in caches)
+
+    def _layer(self, name: str) -> Layer:
+        counts = self._counts[name]
+        parts = {part: each for part, each in self._counts.items() if part.startswith(f"{name}.".lstrip("."))}
+        around = [outer for outer, each in self._counts.items() if each is counts.unit]
+        segments = [segment for unit in {name, *around, *parts} for segment in self._segments(unit)]
+        graphs = sum(len(segment.entries) for segment in segments)
+        objections = [*dict.fromkeys(segment.objection for segment in segments if segment.objection)]
+
+        calls, gaps = counts.calls.copy(), []
+        if counts.refusal is not None:
+            refused = [part for part, each in parts.items() if each.refusal is not None and part != name]
+            gaps = [part.removeprefix(f"{name}.") for part in refused] or ["forward"]
+            played = max((each.calls[REPLAYED] - counts.calls[REPLAYED] for each in parts.values()), default=0)
+            moved = min(max(played, 0), calls[NOT_REPLAYED + counts.refusal])
+            calls = (
+                calls - Counter({NOT_REPLAYED + counts.refusal: moved}) + Counter({IN_PARTS + counts.refusal: moved})
+            )
+        return Layer(name, calls, gaps, graphs, objections, None, next(iter(around), None))
+
+    def _segments(self, name: str) -> list[Segment]:
+        players = replayer.players if (replayer := self._replayers[name]()) is not None else []
+        return [segment for player in players if player.segmented for segment in player.segmented.segments]
 
 
 def replayed_calls(layers: list[Layer]) -> int:
-    return sum(layer.calls[REPLAYED] for layer in layers)
+    labels = (REPLAYED, IN_PARTS)
+    return sum(count for layer in layers for label, count in layer.calls.items() if label.startswith(labels))

@@ -57,23 +57,27 @@ def sum_and_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
 
 
 def add_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
-    """The site of every add before a norm. Its region is the norm's, which counts the call as one of its own."""
-    patch = norm.__dict__.get(STATE) if not is_dynamo_compiling() and isinstance(norm, nn.Module) else None
-    if patch is not None and patch.active:
-        region = patch.regions.get(keeps_sum)
-        if region is None and patch.role is Role.NORM:
-            whole = patch.regions[WHOLE_FORWARD]
-            region = patch.regions[keeps_sum] = Region(
-                (keeps_sum, whole.likeness), whole.options, whole.calls, WITH_ADD
-            )
-        if region is not None:
-            args = a, b, norm, keeps_sum
-            results = take_shortcut(region.shortcut, region.calls, sum_and_norm, args, _NO_KEYWORDS)
-            if results is NotImplemented:
-                results = region.call_the_long_way(sum_and_norm, args, _NO_KEYWORDS)
-            if results is not None:
-                return results
+    """The site of every add before a norm."""
+    if (region := add_region(norm, keeps_sum)) is not None:
+        args = a, b, norm, keeps_sum
+        results = take_shortcut(region.shortcut, region.calls, sum_and_norm, args, _NO_KEYWORDS)
+        if results is NotImplemented:
+            results = region.call_the_long_way(sum_and_norm, args, _NO_KEYWORDS)
+        if results is not None:
+            return results
     return sum_and_norm(a, b, norm, keeps_sum)
+
+
+def add_region(norm: Any, keeps_sum: bool) -> Region | None:
+    """It is the norm's, which counts each call as one of its own."""
+    patch = norm.__dict__.get(STATE) if not is_dynamo_compiling() and isinstance(norm, nn.Module) else None
+    if patch is None or not patch.active:
+        return None
+    region: Region | None = patch.regions.get(keeps_sum)
+    if region is None and patch.role is Role.NORM:
+        whole = patch.regions[WHOLE_FORWARD]
+        region = patch.regions[keeps_sum] = Region((keeps_sum, whole.likeness), whole.options, whole.calls, WITH_ADD)
+    return region
 
 
 # As `Region.call` takes them: the function, its arguments, its keyword arguments, and why no kernel may serve it.
@@ -136,7 +140,7 @@ class LiftedSite(Site):
 
     def __init__(self, lifted: Lifted, function: FunctionType, inner: Any) -> None:
         self.kind, self.calls, self._overtaking = lifted.kind, lifted.calls, lifted.overtaking
-        self.wording, self.function, self._inner = _WORDINGS[lifted.kind], function, inner
+        self.wording, self.function, self.inner = _WORDINGS[lifted.kind], function, inner
         self._rotates = isinstance(inner, RotarySite)
 
     def __call__(self, module: nn.Module, called: Any, *leaves: Any) -> Any:
@@ -144,12 +148,12 @@ class LiftedSite(Site):
         region = self.region(module)
         if region and (results := region.call(*self.region_call(module, called, leaves, _NO_KEYWORDS))) is not None:
             return results
-        return self.function(module, partial(self._inner, module, called) if self._rotates else called, *leaves)
+        return self.function(module, partial(self.inner, module, called) if self._rotates else called, *leaves)
 
     def region_call(
         self, module: nn.Module, called: Any, leaves: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> RegionCall:
-        own, objection = hub.own_code(called) if self._rotates else (self._inner and sum_and_norm, None)
+        own, objection = hub.own_code(called) if self._rotates else (self.inner and sum_and_norm, None)
         return self.function, (module, own, *leaves), kwargs, objection
 
     def project(self, module: nn.Module, projection: Any, result: Any) -> Any:

@@ -5,9 +5,8 @@ That only decides what is patched. Each kind of real call is traced by itself.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -20,8 +19,8 @@ from ..modes import without_modes
 from ..program.moves import is_view
 from ..program.schedule import require_expressible
 from ..program.trace import Trace, trace
-from ..runtime.guard import Guard
-from ..runtime.region import Watch
+from ..trace.guard import Guard
+from ..trace.tracer import RegionCode
 from .candidates import input_parameters, own_tensors
 
 LARGEST_WEIGHT = 1 << 20
@@ -133,20 +132,19 @@ def survey_once(
 ) -> Survey:
     """On the CPU, wherever the weights are. Only their shapes count."""
 
-    def made_up(stand_in: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    def made_up(tensor: Tensor) -> Tensor:
         if any(tensor is each for each in inputs):
-            return stand_in(tensor)
+            return tensor
         if tensor.is_nested or tensor.numel() > LARGEST_WEIGHT or not tensor.is_floating_point():
             raise Declined("that is not a norm's weight")
-        return stand_in(torch.empty(tensor.shape, dtype=weight_dtype, device="meta"))
+        return torch.empty(tensor.shape, dtype=weight_dtype, device="meta")
 
     with without_modes(), isolated(CPU):
         inputs = [torch.empty(shape, dtype=dtype, device="meta") for dtype in input_dtypes]
-        watched, traced, objection = Watch(function, (*first, *inputs), {}), None, None
+        code, traced, objection = RegionCode(function, (*first, *inputs), {}, made_up), None, None
         try:
-            traced = trace(lambda stand_in: watched(partial(made_up, stand_in)), inputs, gradients=False)
+            traced = trace(code.run, inputs, gradients=False)
             require_expressible(traced.work)
         except Declined as reason:
             objection = str(reason)
-    assert watched.guard is not None
-    return Survey(watched.guard, traced, objection, shape)
+    return Survey(code.guard, traced, objection, shape)

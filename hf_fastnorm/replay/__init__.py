@@ -1,1 +1,1 @@
-"""Records a repeated layer's call, and plays it without the layer's Python (docs/architecture.md, Replay)."""
+"""Plays a module's calls from a trace, without their Python. docs/replay.md says what that means for a user."""

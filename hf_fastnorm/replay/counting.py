@@ -1,28 +1,51 @@
-"""Keeps the regions' counts true: a trial run is no call, and a CUDA graph's launch is one."""
+"""Keeps the report's counts true at little cost: a trial run is no call, and a play stands for many."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-Counters = Callable[[], list[Counter[str]]]  # a region makes its counter at its first call
-Increases = list[tuple[Counter[str], Counter[str]]]  # a counter, and what was added to it
+Increase = tuple[Counter[str], str, int]  # a counter, a label, and what is added under that
+
+
+class Tally:
+    """Counts how often something has run, each time with the same increases."""
+
+    def __init__(self, increases: Sequence[Increase]) -> None:
+        self.increases, self.times = increases, 0
+
+
+class Counts:
+    """One module's counts. They hold nothing else, so a report can read them after the model has been freed."""
+
+    def __init__(self) -> None:
+        self.calls: Counter[str] = Counter()  # by how they were served
+        self.unit: Counts | None = None  # of the module whose trace last took this one in, or its own
+        self.refusal: str | None = None  # the latest reason why the module ran its own Python
+        self._tallies: dict[Hashable, Tally] = {}
+
+    def tally(self, increases: Sequence[Increase]) -> Tally:
+        key = tuple((id(counter), label, amount) for counter, label, amount in increases)
+        return self._tallies.setdefault(key, Tally(increases))
+
+    def settle(self) -> None:
+        """Adds the tallies to their counters."""
+        for tally in [*self._tallies.values()]:
+            times, tally.times = tally.times, 0
+            for counter, label, amount in tally.increases if times else ():
+                counter[label] += amount * times
 
 
 @contextmanager
-def uncounted(counters: Counters) -> Iterator[Increases]:
+def uncounted(counters: Iterable[Counter[str]]) -> Iterator[list[Increase]]:
     """Takes back what is counted inside, and puts that in the list."""
-    before, increases = {id(each): each.copy() for each in counters()}, list[tuple[Counter[str], Counter[str]]]()
+    before, increases = {id(counter): (counter, dict(counter)) for counter in counters}, list[Increase]()
     try:
         yield increases
     finally:
-        for counter in {id(each): each for each in counters()}.values():
-            if increase := counter - before.get(id(counter), Counter()):
-                increases.append((counter, increase))
-                counter -= increase
-
-
-def count(increases: Increases, times: int) -> None:
-    for counter, increase in increases if times else ():
-        counter.update({label: each * times for label, each in increase.items()})
+        for counter, earlier in before.values():
+            for label, count in [*counter.items()]:
+                if amount := count - earlier.get(label, 0):
+                    increases.append((counter, label, amount))
+                    counter -= Counter({label: amount})

@@ -1,79 +1,168 @@
-"""A script made ready to run: for each stretch its guard, its segment and its gap."""
+"""A module's trace, made ready to play."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable
 from functools import partial
-from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
 
-from ..runtime.operands import matcher
-from .printing import Play, play_maker, segment_function
-from .resuming import Done, Unfinished
-from .script import Script, Segment
+from ..debug import debug
+from ..errors import Declined, describe, raise_if_foreign
+from ..runtime.operands import matcher, why_not_plain
+from ..trace.guard import Guard
+from ..trace.ir import CheckFailed, Kind
+from ..trace.proxies import is_tensor, referent_of
+from ..trace.state import TENSORS, Restart
+from ..trace.tracer import Refused, Tracer
+from .counting import Counts, uncounted
+from .cuda.segments import Segmented
+from .flags import flags_for
+from .fusing import counters_in
 
-Kind = tuple[type, ...]  # of a layer: the classes of its modules
-Matches = Callable[..., bool]  # whether a stretch's checked tensors are as expected
-
-
-def kind_of(layer: nn.Module) -> Kind:
-    return tuple(map(type, layer.modules()))
-
-
-class Player:
-    def __init__(self, script: Script, kind: Kind) -> None:
-        self.script, self.kind, self._make_play = script, kind, play_maker(script)
-        self.segments: list[Segment] = [segment_function(each) for each in script.stretches]
-        self._matchers: list[Matches] = [lambda: True] * len(script.stretches)
-        self.computing_steps = sum(step.computes for each in script.stretches for step in each.segment)
-
-    def bind(self, segments: Sequence[Segment]) -> Play:
-        """For one layer."""
-        guards = (each.guard.remembering(each.fleeting) for each in self.script.stretches)
-        return self._make_play(*_in_turn(guards, self._matchers, segments))
-
-    def rehearse(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], results: Sequence[Any]
-    ) -> tuple[list[Done], Any] | None:
-        """Plays with the gaps' results given, and learns the tensors to expect. None if a guard does not hold."""
-        done: list[Done] = []
-
-        def answer(callee: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-            done.append(Done(callee, given, named, results[len(done)]))
-            return done[-1].result
-
-        guards = [each.guard.operands for each in self.script.stretches]
-        learners = (partial(self._learn, index) for index in range(len(guards)))
-        play = play_maker(self.script, calls_gaps=False)(*_in_turn(guards, learners, self.segments), answer)
-        result = play(args, kwargs)
-        return None if type(result) is Unfinished else (done, result)
-
-    def covers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """As far as can be told before the first gap."""
-        first = self.script.stretches[0]
-        fetched = first.guard.operands(type(args[0]).forward, args, kwargs)
-        return fetched is not None and self._matchers[0](
-            *(fetched[first.fetched.index(each)] for each in first.checked)
-        )
-
-    def _learn(self, index: int, *tensors: Tensor) -> bool:
-        self._matchers[index] = _matcher(tensors)
-        return True
+REPLAYED = "replayed"
+GRAPH_DEVICE = "cuda"
+_AUTOCAST = (torch.is_autocast_enabled, torch.get_autocast_dtype)
 
 
-def _in_turn(*parts: Iterable[Any]) -> Iterable[Any]:
-    return chain.from_iterable(zip(*parts, strict=True))
+class Call(NamedTuple):
+    """A call of a module, as a guard takes it."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]  # the module first
+    kwargs: dict[str, Any]
 
 
-def _matcher(tensors: Sequence[Tensor]) -> Matches:
-    if len({*map(id, tensors)}) == len(tensors):
-        return matcher(tensors)
-    # The fast one takes no tensor twice.
-    places = [next(at for at, other in enumerate(tensors) if other is each) for each in tensors]
-    firsts = sorted({*places})
-    matches = matcher([tensors[at] for at in firsts])
-    return lambda *now: (
-        all(now[at] is each for at, each in zip(places, now, strict=True)) and matches(*(now[at] for at in firsts))
+class ReplayTracer(Tracer):
+    def __init__(self, call: Call, device: torch.device, max_copied_bytes: int, changing: set[Hashable]) -> None:
+        super().__init__(call.args, call.kwargs, partial(_example_for, TENSORS in changing), device)
+        self.max_copied_bytes, self.changing = max_copied_bytes, changing
+        self.inner: list[Counts] = []  # of each module that the code has called
+
+    def finish(self) -> None:
+        """Guards the state of torch's that the trace, or a graph of it, goes by."""
+        assert self.device is not None
+        questions: list[Callable[[], Any]] = [partial(ask, self.device.type) for ask in _AUTOCAST]
+        if self.device.type == "cuda":
+            names = {name for verdict in self.verdicts.values() for name in verdict.operators}
+            questions += [torch.is_autocast_cache_enabled, *flags_for(names, self.device)]
+        for question in (*questions, _default_devices, torch.get_default_dtype):
+            self.recorder.pin_answer(question)
+        if sum(node.kind in (Kind.KERNEL, Kind.HOST) for node in self.nodes) < 2:
+            self.refuse("it does too little for a replay to gain")
+
+
+def _example_for(may_be_written: bool, tensor: Tensor) -> Tensor:
+    if reason := why_not_plain(tensor):
+        raise Declined(reason)
+    if not may_be_written or isinstance(tensor, torch.nn.Parameter):
+        return tensor.detach()
+    return tensor.new_empty(0).set_(
+        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
     )
+
+
+def _default_devices() -> tuple[torch.device, ...]:
+    return tuple(mode.device for mode in _get_current_function_mode_stack())
+
+
+class Entry:
+    """A guard, and what a replayer does for the calls for which that holds."""
+
+    def __init__(self, guard: Guard, call: Call) -> None:
+        self.guard = guard
+        self.fetch = guard.remembering(tuple(range(2, 1 + len(call.args) + len(call.kwargs))))
+
+
+class Refusal(Entry):
+    def __init__(self, guard: Guard, call: Call, reason: str) -> None:
+        super().__init__(guard, call)
+        self.reason, self._kinds = reason, _kinds(guard.operands(*call) or ())
+
+    def covers(self, call: Call) -> bool:
+        return (inputs := self.fetch(*call)) is not None and _kinds(inputs) == self._kinds
+
+
+def _kinds(inputs: tuple[Any, ...]) -> list[Hashable]:
+    """What a guard does not say of the first tensors and the last, which are the likeliest causes of a refusal."""
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    return [
+        (tensor.dtype, tensor.device, tensor.ndim, tensor.layout) if type(tensor) in (Tensor, torch.nn.Parameter) else 0
+        for tensor in (*tensors[:4], *tensors[-1:])
+    ]
+
+
+class Player(Entry):
+    """It holds no module and no tensor. Raises `Refused`."""
+
+    def __init__(self, call: Call, tracer: ReplayTracer, counts: Counts) -> None:
+        trace, guard, _ = tracer.run(*call)
+        super().__init__(guard, call)
+        debug(f"traced {type(call.args[0]).__name__}", trace, "under the guard", guard)
+        inputs = guard.operands(*call)
+        if inputs is None:
+            raise Refused("what its code reads changes at every call", guard)
+
+        tensors = {value: tracer.inputs[value] for value in trace.inputs if value.shape is not None}
+        weights = {value for value, source in tensors.items() if not (source.is_argument or source in tracer.replaced)}
+        self._count, self._kernels = len(tensors), max(tracer.kernels, 1)
+        any_size = {place for place, value in enumerate(tensors) if value not in weights}
+        self._matches = matcher(inputs[: self._count], any_size)
+        self._counters = counters_in(trace.nodes)
+        self.segmented = None
+        if tracer.device is not None and tracer.device.type == GRAPH_DEVICE:
+            self.segmented = Segmented(trace, tracer.device, weights, _grows(tracer), counts)
+        self._function = self.segmented or trace.function
+        self.inner = [*{id(each): each for each in (counts, *tracer.inner)}.values()]
+        self.tally = counts.tally([(each.calls, REPLAYED, 1) for each in (counts, *tracer.inner)])
+        self.is_checked, self.failed_checks = False, 0
+        self.plays, self.waste = 0, 0.0  # the second is the work of its dropped plays, in whole plays
+
+    def inputs(self, call: Call) -> tuple[Any, ...] | None:
+        """None unless it is for such a call."""
+        found = self.fetch(*call)
+        return found if found is not None and self._matches(*found[: self._count]) else None
+
+    def play(self, inputs: tuple[Any, ...]) -> Any:
+        """The result and the effects, uncommitted. None if the play is dropped, which nobody can see."""
+        try:
+            return self._function(*inputs)
+        except Exception as error:
+            raise_if_foreign(error)
+            debug("a play was dropped", error)
+            self.waste += (error.args[0] + 1) / self._kernels if type(error) is CheckFailed else 1
+            return None
+
+    def rehearse(self, inputs: tuple[Any, ...]) -> Any:
+        """As `play`, but the report does not count it."""
+        with uncounted(self._counters):
+            return self.play(inputs)
+
+
+def _grows(tracer: Tracer) -> bool:
+    """Whether the call puts a longer tensor or another number in the place of one that it has read, as a cache does."""
+    inputs = {source: value for value, source in tracer.inputs.items()}
+    changes = ((inputs[source], new) for source, new in tracer.replaced.items() if source in inputs)
+    return any(old.shape != (tracer.value_of(referent_of(new)).shape if is_tensor(new) else ()) for old, new in changes)
+
+
+def new_entry(call: Call, new_tracer: Callable[[set[Hashable]], ReplayTracer], counts: Counts) -> Player | Refusal:
+    changing: set[Hashable] = set()
+    while True:
+        tracer = new_tracer(changing)
+        try:
+            return Player(call, tracer, counts)
+        except Restart:
+            continue
+        except Refused as refused:
+            debug(f"{type(call.args[0]).__name__} is not traced: {refused}", refused.guard)
+            return Refusal(refused.guard, call, str(refused))
+        except Exception as error:
+            raise_if_foreign(error)
+            debug(f"{type(call.args[0]).__name__} is not traced", error)
+            return Refusal(tracer.recorder.guard([]), call, f"its trace could not be made ready ({describe(error)})")
+        finally:
+            tracer.close()

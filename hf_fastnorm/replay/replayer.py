@@ -1,228 +1,198 @@
-"""One layer's replay: which of its calls are worth recording, and how each call is served."""
+"""One module's replay: when a call is traced, and which trace serves it."""
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import Declined, raise_if_foreign
+from ..debug import debug, is_debugging
+from ..errors import NotNow, ignoring
+from ..isolation import require_free_to_synchronise
 from ..modes import never_compiled
-from ..runtime.operands import interception, modes
-from .counting import Counters, uncounted
-from .cuda.segments import GraphedSegment, graphed
-from .frequency import MOST_COUNTED, Frequency
-from .interception import ForwardOf
-from .observation import Observation, Outline
-from .player import Player, kind_of
-from .printing import Play
-from .recording import record
-from .resuming import Unfinished, resume
-from .script import Segment
-from .stack import EARNED_BY_REPLAY, EARNED_OTHERWISE, MOST_PLAYERS, WATCH_COST, Shape, Stack
-from .watcher import Brief, LayerWatcher
+from ..runtime.operands import interception
+from ..runtime.overrides import overridden_operators
+from .agreement import agree, agree_with_copies, commit, committed_to_copies
+from .counting import Counts
+from .player import Call, Player, Refusal, ReplayTracer, new_entry
 
-REPLAYED = "replayed"
+# docs/replay.md gives the measurement behind each of these, and behind the graphs' bound in cuda/cache.py.
+CALLS_BEFORE_A_TRACE = 2
+CALLS_FOR_A_TRACE = 32  # a trace takes about as long as this many calls
+MAX_TRACES = 8  # that a module keeps. It is also how many tries anything gets before it counts as futile.
+MAX_WORK = {"cuda": 1e10, "cpu": 1e8}  # rows times a large weight's size. Beyond it the device sets the pace.
+
 NOT_REPLAYED = "not replayed: "
-_NEW = f"{NOT_REPLAYED}its shape had not come often enough"
-_UNAFFORDABLE = f"{NOT_REPLAYED}its shapes or what its code reads change too often"
-_LARGE = f"{NOT_REPLAYED}the input is too large for Python to matter"
-_WATCHED = f"{NOT_REPLAYED}a tracer or a torch mode is watching the operations"
-_CUT_SHORT = f"{NOT_REPLAYED}an error or a change turned up after a gap"
+_NEW = "such a call had not come often enough"
+_RESTLESS = "what its code reads changes too often"
 
-LONGEST_WAIT = 8  # calls, for a like layer to record
-FEWEST_STEPS = 2  # a script with less gains nothing
-REFUSALS_TOLD = 256  # to like layers, before one of them tries again
-REST = 512  # calls, before a layer that could not be recorded is tried again
-# Rows times the layer's weights: beyond this the device takes longer than the Python does.
-MOST_WORK = {"cuda": 3e10, "cpu": 2e8}
-FEW_ROWS = 64  # always worth it, since most of a layer's experts do nothing then
+NewTracer = Callable[[Call, torch.device, int, set[Hashable]], ReplayTracer]
 
 
-class Host(NamedTuple):
-    """What replay needs to know of patches."""
-
-    new_watcher: Callable[[Brief], LayerWatcher]
-    counters: Callable[[nn.Module], Counters]  # of the regions in a layer
-    observed_code: Callable[[nn.Module], ForwardOf]  # for a layer: what its modules run while they are observed
+class _Outer(threading.local):
+    call: object = None  # stands for a running call of a module that may yet be traced whole
 
 
-class _Tape(NamedTuple):
-    player: Player
-    segments: Sequence[Segment]
-    play: Play
-    modes: tuple[int, ...]
+_outer = _Outer()
 
 
 class Replayer:
-    """It holds no module and no tensor."""
+    """It holds no module and no tensor. `always` lifts the limit on a call's size."""
 
-    def __init__(self, stack: Stack, host: Host) -> None:
-        self.stack, self._host = stack, host
-        self.calls: Counter[str] = Counter()  # by how they were served
-        self._tapes: dict[torch.Size, list[_Tape]] = {}
-        self._frequency = Frequency(stack)
-        self._outlines: dict[torch.Size, Outline] = {}  # of the first of two observed calls
-        self._waited = 0  # calls in a row, for another layer to record
-        self._unfit: deque[Player] = deque(maxlen=MOST_PLAYERS)  # those that failed this layer after a gap
-        self._resting: dict[torch.Size, tuple[str, int]] = {}  # why a shape is left alone, and for how many calls
-
-    def __call__(self, layer: nn.Module, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self.call((layer, *args), kwargs)
-        return run(layer, *args, **kwargs) if result is NotImplemented else result
+    def __init__(self, always: bool, new_tracer: NewTracer) -> None:
+        self.counts, self.players = Counts(), list[Player]()  # the last one used comes first
+        self._always, self._new_tracer, self._lock = always, new_tracer, threading.Lock()
+        self._refusals: list[Refusal] = []
+        self._weight_size: int | None = None
+        self._misses = 0.0
+        self._traces = self._plays = self._plays_at_last_miss = 0
+        self._unused = 0  # the traces in a row after which no call was served
+        self._last_outer: object = None
 
     @never_compiled
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For a call without gradients; `args` starts with the layer. NotImplemented if its code must run."""
-        if torch._C._is_tracing():
-            return NotImplemented
-        hidden = args[1] if len(args) > 1 else next(filter(torch.is_tensor, kwargs.values()), None)
-        if type(hidden) is not Tensor or hidden.is_nested:
-            self.calls[f"{NOT_REPLAYED}its first argument is no plain tensor"] += 1
-            return NotImplemented
-        size = hidden.shape
-        for tape in self._tapes.get(size, ()):
-            if tape.modes == modes():
-                result = tape.play(args, kwargs)
-                if type(result) is not Unfinished:
-                    self.calls[REPLAYED] += 1
-                    self.stack.credit += EARNED_BY_REPLAY
-                    return result
-                if result.done or not result.is_outdated:
-                    return self._finish(tape, result, size, args, kwargs)
-        self.stack.credit += 1 if self.stack.always else EARNED_OTHERWISE
-        if size in self._resting or self._frequency.is_often(size):
-            return self._call_without_tape(hidden, args, kwargs)
-        self.calls[_NEW] += 1
-        return NotImplemented
-
-    def gaps(self) -> list[str]:
-        players = (tape.player for tapes in list(self._tapes.values()) for tape in tapes)
-        return list({each.gap.name: None for player in players for each in player.script.stretches if each.gap})
-
-    def graphed_segments(self) -> list[GraphedSegment]:
-        segments = (each for tapes in list(self._tapes.values()) for tape in tapes for each in tape.segments)
-        return [each for each in segments if type(each) is GraphedSegment]
-
-    def settle(self) -> None:
-        """Brings the counts of the layer's regions up to date."""
-        for segment in self.graphed_segments():
-            segment.settle()
-
-    def _finish(
-        self, tape: _Tape, unfinished: Unfinished, size: torch.Size, args: tuple[Any, ...], kwargs: dict[str, Any]
+    def __call__(
+        self, module: nn.Module, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        self.calls[_CUT_SHORT] += 1
-        if unfinished.is_outdated:
-            self._unfit.append(tape.player)
-            self._tapes[size] = [each for each in self._tapes.get(size, ()) if each is not tape]
-        return resume(args[0], args[1:], kwargs, unfinished.done) if unfinished.done else NotImplemented
+        """Gives what `run(module, *args, **kwargs)` does. It is for calls without gradients."""
+        main = _main_input(args, kwargs)
+        if reason := self._objection(module, main):
+            self.counts.calls[NOT_REPLAYED + reason] += 1
+            return run(module, *args, **kwargs)
+        call = Call(run, (module, *args), kwargs)
+        for player in self.players:
+            if (inputs := player.inputs(call)) is None:
+                continue
+            if not player.is_checked:
+                if (played := player.rehearse(inputs)) is not None:
+                    return self._check(player, played, call, main.device)
+            elif (played := player.play(inputs)) is not None:
+                commit(played[1])
+                player.plays += 1
+                player.tally.times += 1
+                self._plays, self._unused = self._plays + 1, 0
+                if player is not self.players[0]:
+                    self.players = [player, *(other for other in self.players if other is not player)]
+                return played[0]
+            if player.waste > MAX_TRACES + player.plays / MAX_TRACES:
+                self._retire(player, call, "its branches or its errors change from call to call")
+        return self._miss(call, main.device)
 
-    def _call_without_tape(self, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stack, size = self.stack, hidden.shape
-        if (reason := self._objection(hidden, args[0])) is None and stack.lock.acquire(blocking=False):
-            try:
-                shape, kind = stack.shape(size), kind_of(args[0])
-                fit = (each for each in shape.players if each not in self._unfit and self._lacks(size, each))
-                player = next((each for each in fit if each.kind == kind and each.covers(args, kwargs)), None)
-                if player is None:
-                    return self._observe(shape, hidden, args, kwargs)
-                self._adopt(player, hidden, args[0])
-            finally:
-                stack.lock.release()
-            return self.call(args, kwargs)
-        self.calls[reason or _NEW] += 1
-        return NotImplemented
-
-    def _objection(self, hidden: Tensor, layer: nn.Module) -> str | None:
-        size, stack = hidden.shape, self.stack
-        if size in self._resting:
-            reason, left = self._resting.pop(size, (_NEW, 0))
-            if left:
-                self._resting[size] = reason, left - 1
+    def _objection(self, module: nn.Module, main: Any) -> str | None:
+        if main is None:
+            return "it is given no plain tensor"
+        if reason := interception(()):
             return reason
-        device = hidden.device.type
-        if device not in MOST_WORK:
-            return self._rest(size, f"{NOT_REPLAYED}only CUDA GPUs and CPUs have a player")
-        if interception((hidden,)) or (device == "cuda" and torch.cuda.is_current_stream_capturing()):
-            return _WATCHED
-        if device == "cuda" and torch.cuda.get_sync_debug_mode():
-            return f"{NOT_REPLAYED}the sync debug mode is on"
-        rows = size[:-1].numel() if hidden.is_floating_point() else size.numel()
-        if (
-            not stack.always
-            and rows > FEW_ROWS
-            and rows * sum(map(Tensor.numel, layer.parameters())) > MOST_WORK[device]
-        ):
-            return self._rest(size, _LARGE)
+        if overridden_operators():
+            return "an operator has been overridden through torch.library"
+        device = "cuda" if main.is_cuda else "cpu" if main.is_cpu else None
+        if device is None or main.is_nested:
+            return "only dense tensors on CUDA GPUs and CPUs are played"
+        if self._weight_size is None:
+            self._weight_size = _large_weight_size(module)
+        rows = main.shape[:-1].numel() if main.is_floating_point() else main.numel()
+        is_large = rows * self._weight_size > MAX_WORK[device] and not self._always
+        return "the input is too large for Python to matter" if is_large else None
+
+    def _miss(self, call: Call, device: torch.device) -> Any:
+        """Serves a call that no trace has played."""
+        for refusal in self._refusals:
+            if refusal.covers(call):
+                self._unused = 0
+                return self._run_in_parts(call, refusal.reason)
+        # A kind of call that comes only now and then, as a prompt does between steps, must first have cost as much.
+        self._misses += 1 if self._plays == self._plays_at_last_miss else CALLS_BEFORE_A_TRACE / CALLS_FOR_A_TRACE
+        self._plays_at_last_miss = self._plays
+        # A module that the outer one calls again and again, as in a loop that generates, does not wait for it.
+        if _outer.call is not None and _outer.call is not self._last_outer:
+            self._last_outer = _outer.call
+            return self._run_whole(call)
+        for player in self.players if is_debugging() else ():
+            cause = player.guard.failure(*call) or "its tensors are of another kind, or a check failed"
+            debug(f"{type(call.args[0]).__name__} missed a trace: {cause}")
+
+        # Each trace that plays have not paid for, past the first few, makes the wait four times as long.
+        excess = max(self._unused - 1, self._traces + 1 - MAX_TRACES - self._plays // CALLS_FOR_A_TRACE, 0)
+        if self._misses > CALLS_BEFORE_A_TRACE * 4**excess and not self._lock.locked():
+            with self._lock:
+                entry = self._trace(call, device)
+            if isinstance(entry, Refusal):
+                result = self._run_in_parts(call, entry.reason)  # if it raises, the input was at fault
+                self._refusals = [entry, *self._refusals][:MAX_TRACES]
+                return result
+            if entry is not None and (inputs := entry.inputs(call)) and (played := entry.rehearse(inputs)):
+                return self._check(entry, played, call, device)
+        return self._run_in_parts(call, _RESTLESS) if excess else self._run_whole(call)
+
+    def _trace(self, call: Call, device: torch.device) -> Player | Refusal | None:
+        with ignoring(NotNow):
+            require_free_to_synchronise(device)
+            self._misses, self._traces, self._unused = 0.0, self._traces + 1, self._unused + 1
+            max_copied_bytes = int(MAX_WORK[device.type]) // 32  # copying these takes about as long
+            entry = new_entry(call, partial(self._new_tracer, call, device, max_copied_bytes), self.counts)
+            if isinstance(entry, Player):
+                self.players = [entry, *self.players][:MAX_TRACES]
+            return entry
         return None
 
-    def _rest(self, size: torch.Size, reason: str) -> str:
-        if len(self._resting) > MOST_COUNTED:
-            self._resting.clear()
-        self._resting[size] = reason, REST
-        return reason
+    def _check(self, player: Player, played: tuple[Any, Any], call: Call, device: torch.device) -> Any:
+        """Makes the real call, and holds a new trace to it."""
+        copies = None
+        with ignoring(torch.OutOfMemoryError):
+            copies = committed_to_copies(played[1])
+        result = self._run_whole(call)
+        self._judge(player, played[0], copies, result, call, device)
+        return result
 
-    def _lacks(self, size: torch.Size, player: Player) -> bool:
-        return not any(tape.player is player and tape.modes == modes() for tape in self._tapes.get(size, ()))
+    def _judge(self, player: Player, played: Any, copies: Any, result: Any, call: Call, device: torch.device) -> None:
+        with ignoring(NotNow, torch.OutOfMemoryError):
+            require_free_to_synchronise(device)
+            player.is_checked = copies is not None and agree(played, result) and agree_with_copies(copies)
+            player.failed_checks += not player.is_checked
+        if player.is_checked:
+            for counts in player.inner:
+                counts.unit, counts.refusal = self.counts, None
+        elif player.failed_checks >= MAX_TRACES // 2:  # stock does not always repeat itself
+            self._retire(player, call, "its trace did not give the bits or the effects of the real call")
 
-    def _adopt(self, player: Player, hidden: Tensor, layer: nn.Module) -> None:
-        size = hidden.shape
-        if player.computing_steps < FEWEST_STEPS:
-            self._rest(size, f"{NOT_REPLAYED}nearly all of it is in gaps")
-            return
-        segments = player.segments
-        if hidden.is_cuda:
-            segments = graphed(player, self.stack, hidden.device, self._host.counters(layer))
-        # Shapes and players that the stack has given up go here too, and their graphs with them.
-        kept = {
-            key: [tape for tape in tapes if tape.player in self.stack.shapes[key].players]
-            for key, tapes in self._tapes.items()
-            if key in self.stack.shapes
-        }
-        self._tapes = kept | {size: [_Tape(player, segments, player.bind(segments), modes()), *kept.get(size, ())]}
+    def _retire(self, player: Player, call: Call, reason: str) -> None:
+        debug(f"{type(call.args[0]).__name__} gives up a trace: {reason}")
+        self.players = [other for other in self.players if other is not player]
+        self._refusals = [Refusal(player.guard, call, reason), *self._refusals][:MAX_TRACES]
 
-    def _observe(self, shape: Shape, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Two calls are observed, to tell which tensors change their shape. The second is recorded."""
-        stack, size, layer = self.stack, hidden.shape, args[0]
-        kind = kind_of(layer)
-        if kind in shape.refusals:
-            reason, left = shape.refusals.pop(kind)
-            if left:
-                shape.refusals[kind] = reason, left - 1
-                self.calls[self._rest(size, reason)] += 1
-                return NotImplemented
-        waits = shape.scouts.setdefault(kind, id(self)) not in (None, id(self)) and self._waited < LONGEST_WAIT
-        self._waited = (self._waited + 1) * waits
-        if stack.credit < 0 or waits:
-            self.calls[_NEW if waits else _UNAFFORDABLE] += 1
-            return NotImplemented
-
-        earlier = self._outlines.pop(size, None)
-        observation = Observation(layer, args[1:], kwargs, self._host.observed_code(layer))
+    def _run_whole(self, call: Call) -> Any:
+        """Runs the real code. The modules inside it start no traces, since one of this module may soon cover them."""
+        self.counts.calls[NOT_REPLAYED + _NEW] += 1
+        outer = _outer.call
         try:
-            if earlier is None:
-                self._outlines = {key: each for key, each in self._outlines.items() if key in stack.shapes}
-                self._outlines[size] = observation.outline()
-                stack.pay(1)
-            else:
-                shape.scouts[kind] = None
-                brief = Brief(observation, hidden.device, observation.changing(earlier), stack.numbering, set())
-                with uncounted(self._host.counters(layer)):
-                    player = record(brief, self._host.new_watcher, lambda: stack.pay(WATCH_COST))
-                shape.players = [player, *shape.players][:MOST_PLAYERS]
-            self.calls[_NEW] += 1
-        except Exception as error:  # the layer has run, so its result must be given whatever goes wrong here
-            raise_if_foreign(error)
-            shape.refusals[kind] = NOT_REPLAYED + _cause(error), REFUSALS_TOLD
-            self.calls[self._rest(size, shape.refusals[kind][0])] += 1
-        return observation.calls[0].result
+            _outer.call = object()
+            return call.function(*call.args, **call.kwargs)
+        finally:
+            _outer.call = outer
+
+    def _run_in_parts(self, call: Call, reason: str) -> Any:
+        """Runs the real code, and lets the modules inside it be replayed."""
+        self.counts.calls[NOT_REPLAYED + reason] += 1
+        self.counts.refusal = reason
+        return call.function(*call.args, **call.kwargs)
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, torch.OutOfMemoryError):
-        return "memory ran out while recording"
-    return str(error) if isinstance(error, Declined) else f"recording failed ({type(error).__name__})"
+def _large_weight_size(module: nn.Module) -> int:
+    """Of a matrix that only a tenth exceed: neither an embedding nor an adapter."""
+    sizes = sorted(
+        weight.numel() for weight in module.parameters() if type(weight) is nn.Parameter and weight.ndim == 2
+    )
+    return sizes[len(sizes) * 9 // 10 - 1] if sizes else 1
+
+
+def _main_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The tensor whose rows say how large the call is: the first, masks and positions aside."""
+    for value in args:
+        if type(value) is Tensor:
+            return value
+    tensors = {name: value for name, value in kwargs.items() if type(value) is Tensor}
+    main = (value for name, value in tensors.items() if "mask" not in name and "position" not in name)
+    return next(main, next(iter(tensors.values()), None))

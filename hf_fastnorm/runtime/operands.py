@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from ..backends import native
+from .. import native
 from ..backends.interface import VECTOR_BYTES
 from ..errors import raise_if_foreign
 from ..program.probes import Scale
@@ -113,14 +113,20 @@ def kind_of_call(tensors: Sequence[Tensor]) -> Hashable:
     return layouts, gradients, autocast_dtype(tensors[0].device.type)
 
 
-def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Tells in one call, and faster than `signature`, whether other tensors are like these, alignment aside."""
+def matcher(tensors: Sequence[Tensor], any_size: Container[int] = ()) -> Callable[..., bool]:
+    """Tells in one call, and faster than `signature`, whether other tensors are like these, alignment aside.
+
+    Those at the places `any_size` may have any sizes and strides.
+    """
+    sizes, strides = zip(*_layouts(tensors, any_size), strict=True)
     try:
         guards: Any = torch._C._dynamo.guards.TensorGuards
-        check = _without_exceptions(guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
+        check = _without_exceptions(
+            guards(*tensors, dynamic_dims_sizes=[*sizes], dynamic_dims_strides=[*strides]).check
+        )
     except (AttributeError, TypeError) as error:  # it is not public
         raise_if_foreign(error)
-        return partial(_matches_in_python, _description(tensors))
+        return partial(_matches_in_python, _description(tensors, any_size), any_size)
     device_type = tensors[0].device.type
     autocast = autocast_dtype(device_type)
     if autocast is None and not _len_torch_function_stack():
@@ -133,14 +139,22 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     )
 
 
-def _matches_in_python(expected: Hashable, *tensors: Tensor) -> bool:
-    return interception(tensors) is None and _description(tensors) == expected
+def _layouts(tensors: Sequence[Tensor], any_size: Container[int]) -> list[tuple[list[Any], list[Any]]]:
+    return [
+        ([None] * tensor.ndim,) * 2 if place in any_size else ([*tensor.shape], [*tensor.stride()])
+        for place, tensor in enumerate(tensors)
+    ]
 
 
-def _description(tensors: Sequence[Tensor]) -> Hashable:
+def _matches_in_python(expected: object, any_size: Container[int], *tensors: Tensor) -> bool:
+    return interception(tensors) is None and _description(tensors, any_size) == expected
+
+
+def _description(tensors: Sequence[Tensor], any_size: Container[int]) -> object:
     """Like `TensorGuards`, it tells one tensor that is given twice from two that are alike."""
-    layouts = tuple(signature(each)[:-1] for each in tensors)
-    return layouts, len({*map(id, tensors)}), torch.is_inference_mode_enabled(), autocast_dtype(tensors[0].device.type)
+    kinds = [(type(each), each.dtype, each.device, each.requires_grad) for each in tensors]
+    state = torch.is_inference_mode_enabled(), autocast_dtype(tensors[0].device.type)
+    return kinds, _layouts(tensors, any_size), len({*map(id, tensors)}), state
 
 
 def _without_exceptions(check: Callable[..., bool]) -> Callable[..., bool]:

@@ -20,9 +20,11 @@ from ..program.probes import Parked, Scale
 from ..program.schedule import require_expressible
 from ..program.spellings import STATISTIC_CALLS
 from ..program.trace import Run, Trace, confirmed_strides, trace
+from ..trace import ir
+from ..trace.guard import Guard
+from ..trace.sizes import reads_leading_sizes
 from .autograd import Attacher, TracedNode
 from .checkpoints import saving_hooks
-from .guard import Guard
 from .operands import (
     MODE_PROBES,
     autocast_dtype,
@@ -69,17 +71,30 @@ def _forbid(subject: str, reason: str, operands: Operands) -> NoReturn:
     )
 
 
-class Traced:
-    """A trace, ready to be planned for. Make it under `isolated`. Raises `Declined`."""
+# A model's code comes as its trace. A function of our own takes all sizes from its tensors, and need not save just
+# what stock would.
+Code = ir.Trace | Callable[..., Any]
 
-    def __init__(
-        self, trace: Trace, reads_leading_sizes: bool = False, is_ours: bool = False, has_original: bool = True
-    ) -> None:
-        """A function that `is_ours` takes all sizes from its tensors, and need not save just what stock would."""
+
+def running(code: Code, inputs: Operands) -> Run:
+    def run(example_for: Callable[[Tensor], Tensor]) -> Any:
+        try:
+            return (code.function if isinstance(code, ir.Trace) else code)(*map(example_for, inputs))
+        except ir.CheckFailed:
+            raise Declined("for this shape it computes something else") from None
+
+    return run
+
+
+class Traced:
+    """Some code's operators for one kind of call, ready to be planned for. Raises `Declined`."""
+
+    def __init__(self, trace: Trace, code: Code, has_original: bool) -> None:
+        is_ours, reads_sizes = not isinstance(code, ir.Trace), isinstance(code, ir.Trace) and reads_leading_sizes(code)
         work = trace.work._replace(has_original=has_original, least_calls=1 if is_ours else 2)
         require_expressible(work)
-        self.trace, self._reads_sizes = trace, reads_leading_sizes
-        self.depends_on_sizes = not is_ours and (reads_leading_sizes or bool(trace.named_sizes))
+        self.trace, self._code, self._reads_sizes = trace, code, reads_sizes
+        self.depends_on_sizes = not is_ours and (reads_sizes or bool(trace.named_sizes))
         self.is_activation = _is_activation(trace)
         with declining("gradients are needed, and autograd could not be traced"):
             self.nodes = [TracedNode(node) for node in nodes_of(trace, copies=not is_ours)] if trace.gradients else []
@@ -87,9 +102,10 @@ class Traced:
         parked = Parked(() if self.nodes else trace.tracer.probes)  # autograd may yet be traced on them again
         self.planner = Planner(work._replace(results=(*trace.results, *extras)), parked)
 
-    def confirm(self, run: Run, scale: Scale) -> dict[Value, tuple[int, ...]]:
+    def confirm(self, inputs: Operands, scale: Scale) -> dict[Value, tuple[int, ...]]:
         """Runs the code at full size, and gives its results' strides. Raises `Declined` if it differs there."""
-        strides = dict(zip(self.trace.results, confirmed_strides(self.trace, run, scale), strict=True))
+        found = confirmed_strides(self.trace, running(self._code, inputs), scale)
+        strides = dict(zip(self.trace.results, found, strict=True))
         # If the code reads no leading size, then one in the trace is either torch's own doing, as in `flatten`, or a
         # constant that only looks like one. Once each has grown with the tensors, it is the first, for every shape.
         have_grown = all(scale.grow(size) != size for size in self.trace.named_sizes)
@@ -106,11 +122,19 @@ def _is_activation(trace: Trace) -> bool:
     return any(call.operator in functions for call in trace.calls) and names.isdisjoint(STATISTIC_CALLS)
 
 
-def traced_as_called(run: Run, tensors: Operands) -> Trace:
-    """Under the caller's autocast and grad mode."""
-    gradients = torch.is_grad_enabled()
-    with without_modes(), isolated(tensors[0].device, keep_autocast=True):
-        return trace(run, tensors, gradients)
+def traced_as_called(run: Run, tensors: Operands, code: Callable[[], Code], has_original: bool = True) -> Traced | str:
+    """Under the caller's autocast and grad mode. `code` is asked after the run. A string says why no kernel will do."""
+    gradients, device = torch.is_grad_enabled(), tensors[0].device
+    try:
+        with without_modes():
+            with isolated(device, keep_autocast=True):
+                operators = trace(run, tensors, gradients)
+            with isolated(device):
+                return Traced(operators, code(), has_original)
+    except NotNow:
+        raise
+    except Declined as reason:
+        return str(reason)
 
 
 Traces = dict[Hashable, Traced | str]  # by kind of call; a string says why the code is left alone
@@ -152,13 +176,13 @@ class Plans:
             self._prefer(found, rough)
         return found
 
-    def make(self, operands: Operands, run: Run, target_count: int = 0) -> Plan | None:
+    def make(self, operands: Operands, target_count: int = 0) -> Plan | None:
         """None if this kind of call has no trace yet. The last `target_count` operands receive the results."""
         try:
             inputs = operands[: len(operands) - target_count]
             if (traced := self._trace_for(inputs)) is None:
                 return None
-            plan = self._planned(traced, operands, inputs, run)
+            plan = self._planned(traced, operands, inputs)
         except NotNow as reason:
             return self.refusal(reason)
         except Declined as reason:
@@ -170,6 +194,16 @@ class Plans:
             self._by_signature.clear()
             self._likeliest.clear()
         self._by_signature[self._key(operands)] = plan
+        return plan
+
+    def for_code(self, code: Code, operands: Operands, target_count: int = 0, has_original: bool = True) -> Plan:
+        """For code that depends on nothing but its tensors. It traces a new kind of call."""
+        inputs = operands[: len(operands) - target_count]
+        try:
+            while (plan := self.make(operands, target_count)) is None:
+                self.learn(inputs, traced_as_called(running(code, inputs), inputs, lambda: code, has_original))
+        except NotNow as reason:
+            return self.refusal(reason)
         return plan
 
     def learn(self, inputs: Operands, traced: Traced | str) -> None:
@@ -189,13 +223,13 @@ class Plans:
             raise Declined(traced)
         return traced
 
-    def _planned(self, traced: Traced, operands: Operands, inputs: Operands, run: Run) -> Plan:
+    def _planned(self, traced: Traced, operands: Operands, inputs: Operands) -> Plan:
         trace, work = traced.trace, traced.planner.work
         scale, strides = Scale(trace.scale.primes, self._numbers), {}
         layouts = [scale.shrink(each) for each in inputs]
         if traced.depends_on_sizes or any(layout.overlaps or layout.loose for layout in layouts):
             with without_modes(), isolated(inputs[0].device, keep_autocast=True):
-                strides = traced.confirm(run, scale)
+                strides = traced.confirm(inputs, scale)
         attaches = bool(traced.nodes) and needs_gradients(inputs)
         if attaches and traced.is_activation and inputs[0].is_cpu and self._options.backend == "auto":
             raise Declined(SLOWER_IN_TRAINING)

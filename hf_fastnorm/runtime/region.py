@@ -4,54 +4,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from ..errors import Declined, NotNow
-from ..isolation import isolated
+from ..errors import Declined
 from ..modes import never_compiled, without_modes
-from ..program.trace import Trace
+from ..trace.guard import Guard
+from ..trace.tracer import RegionCode
 from . import checkpoints
-from .guard import Guard
 from .operands import interception, signature, why_not_plain
 from .planner import Options
-from .plans import Plans, Traced, Traces, Wording, follow, refusal, traced_as_called
+from .plans import Plans, Traces, Wording, follow, refusal, traced_as_called
 from .shortcut import Operands, Plan, Shortcut, take_shortcut
-from .watching.watcher import Refused, watch
 
 MOST_IN_A_POOL = 16
 MOST_GUARDS = 4  # that one region keeps
 # A trace takes as long as some hundred calls. A region may start with a few that find a new guard, and earns more.
 FIRST_TRACES, CALLS_FOR_A_TRACE = 8, 1000
 CHANGES_TOO_OFTEN = "what its code reads changes too often"
-
-
-class Watch:
-    """One call of some code, as a trace runs it. Afterwards `guard` says what the code depends on."""
-
-    guard: Guard | None = None
-    reads_leading_sizes = False
-
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._call = function, args, kwargs
-
-    def __call__(self, stand_in: Callable[[Tensor], Tensor]) -> Any:
-        try:
-            result, self.guard, _, self.reads_leading_sizes = watch(*self._call, stand_in)
-        except Refused as refused:
-            self.guard = refused.guard
-            raise
-        return result
-
-    def within(self, guard: Guard, stand_in: Callable[[Tensor], Tensor]) -> Any:
-        """For a second run, at other sizes: it may not depend on more than the first did."""
-        result = self(stand_in)
-        if self.guard is None or not self.guard.checks_the_same_as(guard):
-            raise Declined("for this shape it computes something else")
-        return result
 
 
 class _Pool(list[Plans]):
@@ -74,7 +46,7 @@ class Region:
         calls: Counter[str] | None = None,
         wording: Wording = Wording(),  # noqa: B008
     ) -> None:
-        self.likeness, self.options, self._wording = likeness, options, wording
+        self.likeness, self.options, self.wording = likeness, options, wording
         self.calls: Counter[str] = Counter() if calls is None else calls  # by how they were served
         self.shortcut: Shortcut | None = None
         # A likeness names classes, and a class may hold its module. Guards tell apart what only hashes alike.
@@ -116,32 +88,26 @@ class Region:
         return self.traces < FIRST_TRACES + self.calls.total() // CALLS_FOR_A_TRACE
 
     def _refusal(self, reason: object) -> Plan:
-        return refusal(reason, self._wording, self.options)
+        return refusal(reason, self.wording, self.options)
 
     def _choose(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], objection: str | None
     ) -> tuple[Plans | None, Plan, Operands]:
         if objection is not None:
             return None, self._refusal(objection), ()
-        watched = Watch(function, args, kwargs)
         for plans in (*self._recent, *self._pool):
             operands = plans.guard.operands(function, args, kwargs)
-            if operands and (
-                plan := plans.known(operands) or plans.make(operands, partial(watched.within, plans.guard))
-            ):
+            if operands and (plan := plans.known(operands) or plans.make(operands)):
                 self._prefer(plans)
                 return plans, plan, operands
         try:
-            plans, operands = self._trace(watched, function, args, kwargs)
+            plans, operands = self._trace(function, args, kwargs)
         except Declined as reason:
             return None, self._refusal(reason), ()
         self._prefer(plans)
-        plan = plans.make(operands, partial(watched.within, plans.guard))
-        return plans, plan or self._refusal("another thread has cleared its traces"), operands
+        return plans, plans.make(operands) or self._refusal("another thread has cleared its traces"), operands
 
-    def _trace(
-        self, watched: Watch, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Plans, Operands]:
+    def _trace(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plans, Operands]:
         """Traces the code as it is really called: it may branch on the device, on dtypes or on autocast."""
         tensors = tuple(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
         if reason := interception(tensors) if tensors else "it is given no tensor":
@@ -151,12 +117,9 @@ class Region:
         if not self.may_trace():
             raise Declined(CHANGES_TOO_OFTEN)
 
-        def run(stand_in: Callable[[Tensor], Tensor]) -> Any:
-            return watched(lambda tensor: stand_in(_plain(tensor)))
-
-        traced = _prepared(partial(traced_as_called, run, tensors), lambda: watched.reads_leading_sizes)
-        assert watched.guard is not None
-        plans = self._plans_for(watched.guard)
+        code = RegionCode(function, args, kwargs, _plain)
+        traced = traced_as_called(code.run, tensors, lambda: code.trace)
+        plans = self._plans_for(code.guard)
         operands = plans.guard.operands(function, args, kwargs)
         self.traces += not operands or plans not in self._recent
         if not operands:
@@ -172,7 +135,7 @@ class Region:
         for known in (*self._recent, *pool):
             if known.guard.operand_slots == guard.operand_slots and known.guard.checks_the_same_as(guard):
                 return known
-        plans = Plans(guard, self.options, self._wording)
+        plans = Plans(guard, self.options, self.wording)
         pool[:] = [plans, *pool][:MOST_IN_A_POOL]
         return plans
 
@@ -188,19 +151,8 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _prepared(make: Callable[[], Trace], reads_leading_sizes: Callable[[], bool], **options: bool) -> Traced | str:
-    try:
-        trace = make()
-        with without_modes(), isolated(trace.results[0].probe.device):
-            return Traced(trace, reads_leading_sizes(), **options)
-    except NotNow:
-        raise
-    except Declined as reason:
-        return str(reason)
-
-
 class FunctionRegion:
-    """For a function of our own, which depends on nothing but its tensors, and so needs no watching.
+    """For a function of our own, which depends on nothing but its tensors, and so needs no guard.
 
     `function` takes the tensors, and must not branch on any size but their last. The last `target_count` tensors of
     a call are not passed to it: they receive its results. `check` raises for bad input, and runs once for each shape.
@@ -225,7 +177,7 @@ class FunctionRegion:
     ) -> None:
         self._function, self._calls, self._check, self._target_count = function, calls, check, target_count
         self._plans = Plans(Guard((), count, (), range(1, count + 1)), options, wording, traces, numbers)
-        self._prepared = partial(_prepared, is_ours=True, has_original=has_original)
+        self._has_original = has_original
 
     def call(self, operands: Operands) -> Any:
         """What the function gives, or `()` with targets. None if no kernel ran."""
@@ -243,18 +195,9 @@ class FunctionRegion:
         return follow(plan, operands, self._calls)
 
     def _choose(self, operands: Operands) -> Plan:
-        plans, inputs = self._plans, operands[: len(operands) - self._target_count]
-
-        def run(stand_in: Callable[[Tensor], Tensor]) -> Any:
-            return self._function(*map(stand_in, inputs))
-
-        if (plan := plans.known(operands)) is None:
+        if (plan := self._plans.known(operands)) is None:
             self._check(operands)
-            try:
-                while (plan := plans.make(operands, run, self._target_count)) is None:
-                    plans.learn(inputs, self._prepared(partial(traced_as_called, run, inputs), bool))
-            except NotNow as reason:
-                plan = plans.refusal(reason)
+            plan = self._plans.for_code(self._function, operands, self._target_count, self._has_original)
         return plan
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..backends import native
+from .. import native
 from ..backends.interface import Launch
 from .operands import modes
 

@@ -8,9 +8,9 @@ from functools import cache
 
 import torch
 
+from ... import native
 from ...errors import Declined
 from ...program.program import Program
-from .. import native
 from ..interface import MOST_LEVELS, Job, Launch, Pointer, Task, packed
 from .assembler import assemble
 from .expressions import Graph

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import torch
 
+from ... import native
 from ...program.program import dtype_name
-from .. import native
 from .expressions import STATISTICS, WIDE, Expression
 
 COMMUTATIVE = ("add", "mul")

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ... import native
 from ...errors import BackendFailure
 from ...isolation import libcuda
 from ...scope import Scope, scoped
-from .. import native
 from ..interface import Launch, Pointer, packed
 
 LAUNCH_API_VERSION = 11060  # the first with cuLaunchKernelEx

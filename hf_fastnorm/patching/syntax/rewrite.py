@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...errors import raise_if_foreign
 from ...recompiling import ast_lock, cells_of, clone, definition_of, recompiled
-from ...runtime.guard import Check, Guard, Read, Step
+from ...trace.guard import Check, Guard, Read, Step
 from .find import Found, Targets, find_regions, narrowed
 from .trees import copied
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends import native
+from ... import native
 from ...backends.cuda.launch import checked, driver, in_context, primary_context
 from ...isolation import RELAXED, capture_mode_swap, libcuda
 from ...scope import Scope, in_turn, scoped

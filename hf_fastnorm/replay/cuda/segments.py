@@ -1,100 +1,103 @@
-"""Plays a segment as a CUDA graph where it can, and otherwise as the list of its operations."""
+"""Cuts a trace into segments, each a longest run of nodes that one CUDA graph can hold."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ...backends.cuda import nvrtc
-from ...errors import Declined, NotNow
-from ..counting import Counters, Increases, count, uncounted
-from ..player import Player
-from ..recording import is_same
-from ..script import Segment, Stretch, Variable
-from ..stack import GRAPH_COST, Stack
-from .graph import Graph, Play, current_stream
-
-FEWEST_KERNELS = 2  # a graph costs the host about as much as one operation does
-FIRST_WAIT, LONGEST_WAIT = 4, 256  # calls between two tries
+from ...debug import debug
+from ...trace.ir import Kind, Node, Trace, Value, inputs_of, values_in
+from ..counting import Counts
+from .cache import Segment, layout
 
 
-def graphed(player: Player, stack: Stack, device: torch.device, counters: Counters) -> list[Segment]:
-    return [
-        GraphedSegment(segment, stretch, player.script.weights, stack, device, counters)
-        if sum(step.computes for step in stretch.segment) >= FEWEST_KERNELS and not nvrtc.missing(device)
-        else segment
-        for segment, stretch in zip(player.segments, player.script.stretches, strict=True)
-    ]
+class Segmented:
+    """Plays a trace on a GPU. If a cache `grows` in it, two plays show which nodes change from step to step.
 
+    That only decides where to cut. A graph is keyed by all its inputs' sizes, so it is right wherever the cuts are.
+    """
 
-class GraphedSegment:
-    def __init__(
-        self,
-        listed: Segment,
-        stretch: Stretch,
-        weights: frozenset[Variable],
-        stack: Stack,
-        device: torch.device,
-        counters: Counters,
-    ) -> None:
-        self._listed, self._stack, self._device, self._counters = listed, stack, device, counters
-        self._launches, self._increases = 0, Increases()  # since they were last counted, and what each one counts
-        tensors = [(at, each) for at, each in enumerate(stretch.inputs) if each in stretch.checked]
-        self._weights = [at for at, each in tensors if each in weights]
-        self._changes_input = any(step.changes_input for step in stretch.segment)
-        self.graphs: dict[int, Graph] = {}  # by stream
-        self._plays: list[Play] = []
-        self.objection: str | None = None  # why the latest try gave no graph
-        self._wait = self._next_wait = 0
-
-    def __call__(self, *inputs: Any) -> Sequence[Any]:
-        for play in self._plays:
-            if (outputs := play(*inputs)) is not None:
-                self._launches += 1
-                return outputs
-        outputs = self._listed(*inputs)
-        if torch.cuda.is_current_stream_capturing():  # the user's own graph takes the operations one by one
-            return outputs
-        self._wait -= 1
-        if self._wait < 0 and self._stack.lock.acquire(blocking=False):
-            try:
-                self._try_capture(inputs, outputs, current_stream(self._device))
-            finally:
-                self._stack.lock.release()
-        return outputs
-
-    def settle(self) -> None:
-        """Adds the launches so far to the regions' counts."""
-        launches, self._launches = self._launches, 0
-        count(self._increases, launches)
-
-    __del__ = settle
-
-    def _try_capture(self, inputs: Sequence[Any], expected: Sequence[Any], stream: int) -> None:
-        self._wait = self._next_wait = min(max(2 * self._next_wait, FIRST_WAIT), LONGEST_WAIT)
-        self._keep({key: graph for key, graph in self.graphs.items() if not graph.is_stale(inputs)})
-        if stream in self.graphs:  # an input is aligned otherwise
+    def __init__(self, trace: Trace, device: torch.device, weights: set[Value], grows: bool, counts: Counts) -> None:
+        self._trace, self._device, self._weights, self._counts = trace, device, weights, counts
+        self.segments: list[Segment] = []
+        self._seen: dict[Value, Any] = {}  # each value's layout in the last play
+        if not grows:
+            self._play = self._cut(set())
             return
-        self.settle()
-        try:
-            if self._changes_input:
-                raise Declined("it changes a tensor from before a gap")
-            if self._stack.credit < 0:
-                raise NotNow("its shapes or its weights' addresses change too often")
-            with uncounted(self._counters) as increases:
-                graph = self._stack.pool.capture(self._listed, inputs, self._weights)
-            self._stack.pay(GRAPH_COST)
-            if not is_same([*(graph.play(*inputs) or ())], [*expected]):
-                raise Declined("its graph did not give the bits of its operations")
-            self._keep({**self.graphs, stream: graph})
-            self._increases, self.objection, self._wait = increases, None, 0
-        except NotNow as reason:
-            self.objection, self._next_wait = str(reason), min(self._next_wait, 4 * FIRST_WAIT)
-        except (Declined, torch.OutOfMemoryError) as reason:
-            self.objection = str(reason) if isinstance(reason, Declined) else "memory ran out during the capture"
-            self._wait = 16 * LONGEST_WAIT
+        self._watched, watching = _with_layouts(trace, weights)
+        self._watching, self._play = watching.function, self._watch
 
-    def _keep(self, graphs: dict[int, Graph]) -> None:
-        self.graphs, self._plays = graphs, [graph.play for graph in graphs.values()]
+    def __call__(self, *inputs: Any) -> Any:
+        return self._play(*inputs)
+
+    def _watch(self, *inputs: Any) -> Any:
+        result, layouts = self._watching(*inputs)
+        earlier, self._seen = self._seen, dict(zip(self._watched, layouts, strict=True))
+        growing = {value for value, found in self._seen.items() if earlier.get(value) != found}
+        kernels = [node for node in self._trace.nodes if node.kind is Kind.KERNEL]
+        # If most of it has changed, then so has the batch or the number of new tokens.
+        if growing and 2 * sum(_touches(node, growing) for node in kernels) < len(kernels):
+            self._play = self._cut(growing)
+        return result
+
+    def _cut(self, growing: set[Value]) -> Any:
+        trace, segments, nodes = self._trace, [], []
+        needed = {*values_in(trace.result)}
+        for run in reversed([*_runs(trace.nodes, growing)]):
+            if sum(node.kind is Kind.KERNEL for node in run) >= 2:  # a launch costs the host as much as one kernel
+                outputs = [value for node in run for value in node.results if value in needed]
+                segment = Segment(run, inputs_of(run), outputs, self._weights, self._device, self._counts)
+                inputs, results = segment.trace.inputs, segment.trace.result
+                segments.append(segment)
+                run = [Node(segment, tuple(inputs), {}, inputs, results or None, Kind.KERNEL)]
+            needed.update(value for node in run for value in node.inputs)
+            nodes += reversed(run)
+        self.segments, cut = segments, Trace(trace.inputs, nodes[::-1], trace.result)
+        debug(f"cut a trace into {len(segments)} segments", cut)
+        return cut.function
+
+
+def _touches(node: Node, values: Collection[Value]) -> bool:
+    return any(value in values for value in (*node.inputs, *node.results))
+
+
+def _runs(nodes: Sequence[Node], growing: set[Value]) -> Iterator[list[Node]]:
+    """All the nodes, in order. One that stays between graphs is a run by itself."""
+    run: list[Node] = []
+    made: set[Value] = set()
+    for node in nodes:
+        # A graph works on copies of its inputs, so a write to one of those would be lost.
+        writes_to_input = any((value.base or value) not in made for value in node.writes)
+        if node.kind is Kind.HOST or writes_to_input or _touches(node, growing):
+            yield from (run, [node])
+            run, made = [], set()
+        else:
+            run.append(node)
+            made.update(node.results)
+    yield run
+
+
+def _with_layouts(trace: Trace, weights: set[Value]) -> tuple[list[Value], Trace]:
+    """A trace that also gives each number and each tensor's layout, and the values that those belong to."""
+    nodes: list[Node] = []
+    watched: dict[Value, Value] = {}
+
+    def watch(value: Value) -> None:
+        watched[value] = Value()
+        nodes.append(Node(_layout_or_number, (value,), {}, (value,), watched[value], Kind.SIZE))
+
+    for value in trace.inputs:
+        if value not in weights:
+            watch(value)
+    for node in trace.nodes:
+        nodes.append(node)
+        for value in node.results:
+            watch(value)
+    return [*watched], Trace(trace.inputs, nodes, (trace.result, tuple(watched.values())))
+
+
+def _layout_or_number(value: Any) -> Any:
+    return layout(value) if isinstance(value, Tensor) else value if isinstance(value, int | float) else None
