@@ -147,7 +147,5 @@ if __name__ == "__main__":
     print("|---|---|" + "---|" * len(DEVICES))
     for kind, words in {**KINDS, GENERATES: "`generate`, to be replayed"}.items():
         print(f"| {words} | {' | '.join(str(totals[kind, each]) for each in (None, *DEVICES))} |")
-    print(
-        "\n| Type | Outputs | Patched norms | Modules with a fused add | Rotary | Activation | Replay | Unit | Left alone |"
-    )
+    print("\n| Type | Outputs | Patched norms | Fused adds | Rotary | Activation | Replay | Unit | Left alone |")
     print("|---|---|---|---|---|---|---|---|---|", *rows, sep="\n")

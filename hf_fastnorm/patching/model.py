@@ -35,7 +35,7 @@ def patch_model(
     replay: bool | str = "auto",
     strict: bool = False,
 ) -> Model:
-    """Moves the model's norms, their neighbours and its loss onto fused kernels, and replays its small calls. Returns it.
+    """Moves the model's norms, their neighbours and its loss onto fused kernels, and replays small calls. Returns it.
 
     numerics: "exact" gives the bits of the unpatched model. With "batch_invariant" the norms sum in one fixed order.
     fuse_residual: whether the adds before and after norms run in the norms' kernels.

@@ -6,6 +6,7 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+from ..replay.counting import uncounted
 from ..replay.fusing import fuse
 from ..replay.player import ReplayTracer
 from ..replay.replayer import Replayer
@@ -57,8 +58,8 @@ class _SiteTracer(ReplayTracer):
                 MethodType(function, module), self.recorder.attribute(source, "_patch"), args, kwargs
             )
         self.recorder.pin(source)
-        if site is LiftedSite.may_wait:  # it goes by what the trace is about to read anyway
-            return None not in (real := [*map(_outside, args)]) and site(*real)
+        if site is LiftedSite.may_wait:
+            return self._may_wait(*map(_outside, args))
         if site is LiftedSite.project:  # without gradients it only calls the projection
             return args[2](args[3])
         if type(site) is LossSite:  # a small call gains little from the loss's kernel
@@ -74,6 +75,15 @@ class _SiteTracer(ReplayTracer):
                 called = partial(self.wrap_constant(site.inner), module, called)
             code = partial(self.wrap_constant(site.function), module, called, *leaves)
         return code() if region is None else fuse(self, region, code)
+
+    def _may_wait(self, site: LiftedSite, module: Any, *callees: Any) -> bool:
+        """It needs no guard: it goes by the callees' hooks and code, which the trace is about to read anyway."""
+        if module is None or None in callees or (region := site.region(module)) is None:
+            return False
+        with uncounted([region.calls]) as increases:
+            answer = site.may_wait(module, *callees)
+        self.increases += increases
+        return answer
 
 
 _SITE_CLASSES = {RotarySite, LiftedSite, LossSite, WeakForward}

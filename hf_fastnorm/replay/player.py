@@ -18,7 +18,7 @@ from ..trace.ir import CheckFailed, Kind
 from ..trace.proxies import is_tensor, referent_of
 from ..trace.state import TENSORS, Restart
 from ..trace.tracer import Refused, Tracer
-from .counting import Counts, uncounted
+from .counting import Counts, Increase, uncounted
 from .cuda.segments import Segmented
 from .flags import flags_for
 from .fusing import counters_in
@@ -41,6 +41,7 @@ class ReplayTracer(Tracer):
         super().__init__(call.args, call.kwargs, partial(_example_for, TENSORS in changing), device)
         self.max_copied_bytes, self.changing = max_copied_bytes, changing
         self.inner: list[Counts] = []  # of each module that the code has called
+        self.increases: list[Increase] = []  # what else a real call would have counted
 
     def finish(self) -> None:
         """Guards the state of torch's that the trace, or a graph of it, goes by."""
@@ -117,7 +118,7 @@ class Player(Entry):
             self.segmented = Segmented(trace, tracer.device, weights, _grows(tracer), counts)
         self._function = self.segmented or trace.function
         self.inner = [*{id(each): each for each in (counts, *tracer.inner)}.values()]
-        self.tally = counts.tally([(each.calls, REPLAYED, 1) for each in (counts, *tracer.inner)])
+        self.tally = counts.tally([*((each.calls, REPLAYED, 1) for each in (counts, *tracer.inner)), *tracer.increases])
         self.is_checked, self.failed_checks = False, 0
         self.plays, self.waste = 0, 0.0  # the second is the work of its dropped plays, in whole plays
 

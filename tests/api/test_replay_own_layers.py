@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from replaying import replayed_calls
-from support import assert_same
+from support import assert_same, jit_trace
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -282,8 +282,8 @@ def test_unusual_arguments_and_a_tracer():
             assert_same(layer(x, extra), layer.inner(x).relu() + x)
     assert replayed_calls(layer)
     with warnings.catch_warnings():
-        warnings.simplefilter("error", torch.jit.TracerWarning)
-        assert_same(torch.jit.trace(layer, (x, x))(x, x), layer(x, x))
+        warnings.simplefilter("error", torch.jit._trace.TracerWarning)
+        assert_same(jit_trace(layer, (x, x))(x, x), layer(x, x))
 
 
 def test_a_debugger_that_shows_variables_keeps_running():
