@@ -30,7 +30,7 @@ def test_the_report_is_a_short_table(no_grad):
         "model.norm 1 skipped: excluded by the pattern '*.norm'",
         "Calls: 48 on kernels, 0 on the original code",
     ]
-    assert report(model)._repr_html_().count("<tr>") == 10
+    assert report(model)._repr_html_().count("<tr>") == 9
 
 
 def test_it_says_when_nothing_is_patched(monkeypatch):
