@@ -4,9 +4,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
 SOURCES := setup.cfg setup.py constraints.txt $(wildcard csrc/cpu/* csrc/host/*)
 # The tests that meet Transformers. They run on its oldest supported version too.
-PATCHING_TESTS := $(addprefix tests/test_,$(addsuffix .py,models model_types recognition fusion patching attaching \
-	rotary rotary_gradients rotary_with_norms activations outline choosing_regions loss_in_models cli verify)) tests/api/test_replay.py \
-	tests/api/test_what_attaching_shows.py
+PATCHING_TESTS := $(foreach name,models model_types recognition residual_adds patching attaching rotary rotary_gradients \
+	rotary_with_norms activations lifting_regions choosing_regions loss_in_models cli verify replay what_attaching_shows, \
+	tests/*/test_$(name).py)
 ALL_TESTS := --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	--kernel-name 'regex=^(fastnorm_program|column_sums|copies|pick|pick_backward)$$'

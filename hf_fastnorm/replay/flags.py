@@ -1,7 +1,7 @@
 """The switches by which torch picks its kernels.
 
 A CUDA graph holds the kernels that were picked at its capture, and any trace counts on the strides that they gave.
-tests/test_flags.py fails if torch has a switch that is neither read here nor known to be harmless.
+tests/replay/test_flags.py fails if torch has a switch that is neither read here nor known to be harmless.
 """
 
 from __future__ import annotations

@@ -57,7 +57,8 @@ def test_a_processor_with_fewer_instructions(capability):
     if order.index(capability) >= order.index(torch.backends.cpu.get_cpu_capability()):
         pytest.skip("the other tests run with this processor's best")
     tests = [
-        str(Path(__file__).with_name(name)) for name in ("test_kernels.py", "test_serving.py", "test_gradients.py")
+        str(Path(__file__).parents[1] / "direct" / f"test_{name}.py")
+        for name in ("forward_kernels", "serving", "backward_kernels")
     ]
     printed = run_python(
         """

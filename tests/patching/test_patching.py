@@ -148,7 +148,7 @@ def test_copies_stay_patched(duplicate):
 
 def test_a_stored_pickle_of_format_1_opens():
     """Never write this file again: it stands for what users have stored."""
-    model = pickle.loads((Path(__file__).parent / "stored" / "patched_model_format_1.pkl").read_bytes())
+    model = pickle.loads((Path(__file__).parents[1] / "stored" / "patched_model_format_1.pkl").read_bytes())
     assert verify(model, randn(2, 3, 8)).max_abs_diff < 1e-5
     assert report(model).fused == ["0"] and list(report(model).skipped) == ["1"]
     assert report(model).patched["0.norm1"] == "LayerNorm, batch_invariant; cpu with add x1"
@@ -156,7 +156,7 @@ def test_a_stored_pickle_of_format_1_opens():
 
 def test_a_stored_pickle_of_format_2_opens():
     """Never write this file again: it stands for what users have stored."""
-    model = pickle.loads((Path(__file__).parent / "stored" / "patched_model_format_2.pkl").read_bytes())
+    model = pickle.loads((Path(__file__).parents[1] / "stored" / "patched_model_format_2.pkl").read_bytes())
     assert verify(model, randn(2, 3, 8, dtype=torch.bfloat16)).identical
     found = report(model)
     assert found.fused == ["0", "1"] and list(found.skipped) == ["2"]
@@ -166,7 +166,7 @@ def test_a_stored_pickle_of_format_2_opens():
 
 def test_a_stored_pickle_of_format_3_opens():
     """Never write this file again: it stands for what users have stored."""
-    model = pickle.loads((Path(__file__).parent / "stored" / "patched_model_format_3.pkl").read_bytes())
+    model = pickle.loads((Path(__file__).parents[1] / "stored" / "patched_model_format_3.pkl").read_bytes())
     settings = patch_of(model[1]).settings
     assert settings.replay is True and settings.options.strict and settings.takes_hub_functions
     assert verify(model, randn(2, 3, 8, dtype=torch.bfloat16)).identical

@@ -13,7 +13,7 @@ from support import ROOT
 from hf_fastnorm.bench import results, timing
 from hf_fastnorm.cli import main
 
-STORED = Path(__file__).parent / "stored" / "benchmark_format_1.json"
+STORED = Path(__file__).parents[1] / "stored" / "benchmark_format_1.json"
 
 
 def test_the_benchmark_writes_what_it_prints(tmp_path, capsys):
