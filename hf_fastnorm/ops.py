@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 _CODE_NAMES = {torch.int8: "int8", torch.float8_e4m3fn: "float8"}
-_TALLY = loss.Tally(Options(), calls)
+_TALLY = loss.LossTally(Options(), calls)
 
 
 def rms_norm(

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_fastnorm import native
-from hf_fastnorm.runtime import shortcut
+from hf_fastnorm.runtime import inline_cache
 
 transformers.logging.set_verbosity_error()
 settings.register_profile(
@@ -71,7 +71,7 @@ def evaluator(request, monkeypatch):
     assert native.extension
     if request.param == "python":
         monkeypatch.setattr("hf_fastnorm.trace.guard.native", types.SimpleNamespace(extension=None))
-        monkeypatch.setattr("hf_fastnorm.patching.forwards.take_shortcut", shortcut._take_shortcut)
+        monkeypatch.setattr("hf_fastnorm.patching.forwards.call_cached", inline_cache._call_cached)
 
 
 @pytest.fixture

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from hf_fastnorm.backends.interface import MOST_CONSTANTS, MOST_LEVELS, MOST_SLOTS, VECTOR_BYTES, Job, Operand, Task
+from hf_fastnorm.backends.interface import MAX_CONSTANTS, MAX_LEVELS, MAX_SLOTS, VECTOR_BYTES, Job, Operand, Task
 from hf_fastnorm.program.evaluate import evaluate
 from hf_fastnorm.program.operations import FUNCTIONS, LARGEST_CODE
 from hf_fastnorm.program.program import FLOAT_DTYPES, Columns, Program, Slot, Step, Store
 
 WIDTHS = (1, 2, 7, 24, 32, 64, 64, 80, 96, 128, 128, 130, 256, 515, 768, 1024, 1152, 2050, 4096, 5120, 14336)
-MOST_STEPS = 48
-MOST_ELEMENTS = 1 << 18  # of a slot
+MAX_STEPS = 48
+MAX_ELEMENTS = 1 << 18  # of a slot
 GUARD_BYTES = 4 * VECTOR_BYTES
 
 NUMBERS = (1.0, -1.0, 0.5, 2.0, 0.0, -0.0, 0.044715, 1.702, -3.3, 1 / 768)
@@ -47,8 +47,8 @@ def random_case(seed, device, supports, dtypes=FLOAT_DTYPES):
     while True:
         writer = _Writer(rng, supports, dtypes, torch.device(device))
         program = writer.program()
-        small = len(program.steps) <= MOST_STEPS and program.constant_count <= MOST_CONSTANTS
-        if small and len(program.slots) <= MOST_SLOTS:
+        small = len(program.steps) <= MAX_STEPS and program.constant_count <= MAX_CONSTANTS
+        if small and len(program.slots) <= MAX_SLOTS:
             break
 
     memory = _Memory(rng, aligned=rng.random() < 0.85, in_place=rng.random() < 0.1)
@@ -319,8 +319,8 @@ class _Memory:
 
     def job(self, program, constants):
         rng = self.rng
-        levels = [rng.choice((1, 2, 3, 4, 5, 8, 17, 33)) for _ in range(rng.randint(1, MOST_LEVELS))]
-        while math.prod(levels) > min(1200, MOST_ELEMENTS // max(slot.width for slot in program.slots)):
+        levels = [rng.choice((1, 2, 3, 4, 5, 8, 17, 33)) for _ in range(rng.randint(1, MAX_LEVELS))]
+        while math.prod(levels) > min(1200, MAX_ELEMENTS // max(slot.width for slot in program.slots)):
             levels[levels.index(max(levels))] //= 2
 
         operands = []

@@ -44,8 +44,8 @@ def run_copies():
     """Whole vectors, an odd length, and an odd start."""
     sources, targets = torch.ones(2, 3, 70_000, dtype=torch.uint8, device="cuda")
     addresses = [[each[0].data_ptr(), each[1].data_ptr(), each[2, 1:].data_ptr()] for each in (sources, targets)]
-    padded = [[*each, *[0] * (copies.MOST_COPIES - 3)] for each in (*addresses, [70_000, 69_999, 69_999])]
-    arguments = (ctypes.c_uint64 * (3 * copies.MOST_COPIES))(*itertools.chain(*padded))
+    padded = [[*each, *[0] * (copies.MAX_COPIES - 3)] for each in (*addresses, [70_000, 69_999, 69_999])]
+    arguments = (ctypes.c_uint64 * (3 * copies.MAX_COPIES))(*itertools.chain(*padded))
     function, pointer = copies.kernel(sources.device).in_primary_context, ctypes.c_void_p(ctypes.addressof(arguments))
     checked(driver().cuLaunchKernel(function, 2, 3, 1, copies.THREADS, 1, 1, 0, 0, ctypes.addressof(pointer), 0))
     torch.cuda.synchronize()

@@ -1,7 +1,7 @@
 // hf_fastnorm._native: the steps of a call that Python is too slow for. It links neither torch nor CUDA.
 #include "guard.h"
+#include "inline_cache.h"
 #include "launch.h"
-#include "shortcut.h"
 
 namespace {
 
@@ -21,7 +21,7 @@ PyMethodDef methods[] = {{"bind_cpu", catching<bind_cpu>, METH_VARARGS, nullptr}
                          {"remembering", catching<remembering>, METH_VARARGS, nullptr},
                          {"bind_run", catching<bind_run>, METH_VARARGS, nullptr},
                          {"dict_subclass", dict_subclass, METH_NOARGS, nullptr},
-                         fast_method("take_shortcut", take_shortcut),
+                         fast_method("call_cached", call_cached),
                          {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods};

@@ -12,9 +12,9 @@ import torch
 
 from ..program.program import Program
 
-MOST_LEVELS = 4
-MOST_SLOTS = 16
-MOST_CONSTANTS = 32
+MAX_LEVELS = 4
+MAX_SLOTS = 16
+MAX_CONSTANTS = 32
 VECTOR_BYTES = 16
 
 
@@ -30,7 +30,7 @@ class Operand(NamedTuple):
 class Job(NamedTuple):
     """One run of a program over all its rows."""
 
-    # A row's number has one digit for each of these 1 to MOST_LEVELS sizes, the last varying fastest. Where the
+    # A row's number has one digit for each of these 1 to MAX_LEVELS sizes, the last varying fastest. Where the
     # program has statistics, that is the order in which eager PyTorch would have the rows in memory.
     levels: tuple[int, ...]
     operands: tuple[Operand, ...]  # by slot. Those of the statistics are all there or all left off.

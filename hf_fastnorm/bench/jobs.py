@@ -15,13 +15,13 @@ from .models import cache_keyword
 LONGEST_PROMPT, LONGEST_REPLY = 760, 256
 
 
-class Request(NamedTuple):
+class Batch(NamedTuple):
     lengths: list[int]  # of the rows of one batch
     units: int = 1  # that its time is divided by: the tokens of a reply, or else the one call
 
 
-class Job(NamedTuple):
-    draw: Callable[[random.Random, int], list[Request]]
+class TrafficJob(NamedTuple):
+    draw: Callable[[random.Random, int], list[Batch]]
     # Takes the model, its inputs, the request's units and `generate`'s further options. Gives what is compared.
     serve: Callable[[Any, dict[str, Tensor], int, dict[str, Any]], tuple[Tensor, ...]]
     kind: str  # "generation", "encoding" or "training"
@@ -34,27 +34,25 @@ def _length(chance: random.Random, median: int, longest: int) -> int:
     return min(max(int(median * chance.lognormvariate(0, 0.7)), 4), longest)
 
 
-def _batches(rows: int, median: int, longest: int) -> Callable[[random.Random, int], list[Request]]:
-    return lambda chance, count: [
-        Request([_length(chance, median, longest) for _ in range(rows)]) for _ in range(count)
-    ]
+def _batches(rows: int, median: int, longest: int) -> Callable[[random.Random, int], list[Batch]]:
+    return lambda chance, count: [Batch([_length(chance, median, longest) for _ in range(rows)]) for _ in range(count)]
 
 
-def _prompts(rows: int) -> Callable[[random.Random, int], list[Request]]:
-    def draw(chance: random.Random, count: int) -> list[Request]:
+def _prompts(rows: int) -> Callable[[random.Random, int], list[Batch]]:
+    def draw(chance: random.Random, count: int) -> list[Batch]:
         prompts = _batches(rows, 150, LONGEST_PROMPT)(chance, count)
         return [each._replace(units=_length(chance, 64, LONGEST_REPLY)) for each in prompts]
 
     return draw
 
 
-def _sorted_corpus(chance: random.Random, count: int) -> list[Request]:
+def _sorted_corpus(chance: random.Random, count: int) -> list[Batch]:
     """The longest first, in batches of 32, as sentence-transformers goes through one."""
     lengths = sorted((_length(chance, 30, 256) for _ in range(32 * count)), reverse=True)
-    return [Request(lengths[start : start + 32]) for start in range(0, len(lengths), 32)]
+    return [Batch(lengths[start : start + 32]) for start in range(0, len(lengths), 32)]
 
 
-def inputs_for(request: Request, device: torch.device, pads_left: bool) -> dict[str, Tensor]:
+def inputs_for(request: Batch, device: torch.device, pads_left: bool) -> dict[str, Tensor]:
     lengths, seeded = torch.tensor(request.lengths), torch.Generator().manual_seed(sum(request.lengths))
     mask = (torch.arange(max(request.lengths)) < lengths[:, None]).long()
     tokens = torch.randint(1000, 20000, mask.shape, generator=seeded)
@@ -97,10 +95,10 @@ def _step(model: Any, inputs: dict[str, Tensor], _: int, options: dict[str, Any]
 
 
 JOBS = {
-    "chat": Job(_prompts(1), _reply, "generation", 4, 2),
-    "stream": Job(_prompts(1), _reply_in_a_new_thread, "generation", 4, 2),
-    "batch": Job(_prompts(8), _reply, "generation", 2, 1),
-    "queries": Job(_batches(1, 12, 64), _embed, "encoding", 300, 300),
-    "corpus": Job(_sorted_corpus, _embed, "encoding", 100, 20),
-    "lora": Job(_batches(4, 150, 512), _step, "training", 20, 3),
+    "chat": TrafficJob(_prompts(1), _reply, "generation", 4, 2),
+    "stream": TrafficJob(_prompts(1), _reply_in_a_new_thread, "generation", 4, 2),
+    "batch": TrafficJob(_prompts(8), _reply, "generation", 2, 1),
+    "queries": TrafficJob(_batches(1, 12, 64), _embed, "encoding", 300, 300),
+    "corpus": TrafficJob(_sorted_corpus, _embed, "encoding", 100, 20),
+    "lora": TrafficJob(_batches(4, 150, 512), _step, "training", 20, 3),
 }

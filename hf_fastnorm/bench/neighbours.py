@@ -119,7 +119,7 @@ class Neighbour(NamedTuple):
     module: Callable[[], nn.Module]
     shapes: Sequence[tuple[int, ...]]  # of the inputs that get a gradient
     table_shape: tuple[int, ...] | None = None  # of cos and sin
-    liger: Callable[[nn.Module], Callable[..., Any]] | None = None  # Liger's stand-in for that module
+    liger: Callable[[nn.Module], Callable[..., Any]] | None = None  # Liger's replacement for that module
     # How often the backward pass's kernels move tensors of the inputs' size, besides reading the results' gradients.
     # Most read the inputs and write their gradients.
     backward_moves: int = 2

@@ -21,7 +21,7 @@ COLOURS = {
 }
 # By a word in the case's name. Any other case of the part "models" is an encoder's.
 WORKLOADS = {"Decoding": "token", "Prefill": "prefill", "Training": " step"}
-MOST_CASES = 3  # of one workload
+MAX_CASES = 3  # of one workload
 
 BAR_INCHES, GAP = 0.17, 0.6  # the gap between two cases is in bars
 BITS_COLUMN, FIRST_CALL_COLUMN = 1.07, 1.2  # in widths of the axes
@@ -32,14 +32,14 @@ def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     of_models = _by_workload(results["cases"])
-    panels = {title: cases[:MOST_CASES] for title, cases in of_models.items()} or {"": results["cases"]}
+    panels = {title: cases[:MAX_CASES] for title, cases in of_models.items()} or {"": results["cases"]}
     heights = [sum(len(_rivals(case)) + GAP for case in cases) for cases in panels.values()]
     figure = Figure(figsize=(9, 0.7 + BAR_INCHES * sum(heights) + 0.6 * len(panels)), layout="constrained")
     column: Any = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (title, cases) in zip(column, panels.items(), strict=True):
         _draw_panel(axes, title, cases)
     notes = "Random weights." if of_models else ""
-    if left_out := sum(len(cases[MOST_CASES:]) for cases in of_models.values()):
+    if left_out := sum(len(cases[MAX_CASES:]) for cases in of_models.values()):
         notes += f" The tables have {left_out} more of these cases."
     figure.supxlabel(f"Times as fast as stock (the line). {notes}\n{describe_machine(results)}", fontsize=8)
     figure.savefig(path, dpi=120, bbox_inches="tight")

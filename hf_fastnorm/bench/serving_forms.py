@@ -20,14 +20,14 @@ BF16, INT8, FP8 = torch.bfloat16, torch.int8, torch.float8_e4m3fn
 ALONE, ADDED, DEQUANTISED = (BF16,), (BF16, BF16), (torch.int32, BF16)  # the dtypes of x and of any residual
 
 
-class Form(NamedTuple):
+class ServingForm(NamedTuple):
     inputs: tuple[torch.dtype, ...]
     bytes_per_value: int
     ours: Callable[..., Any]
     stock: Callable[..., Tensor]  # its first result, in plain PyTorch
 
 
-def _forms(weight: Tensor, bias: Tensor, row_scale: Tensor) -> dict[str, Form]:
+def _forms(weight: Tensor, bias: Tensor, row_scale: Tensor) -> dict[str, ServingForm]:
     def module(cls: type[nn.Module], *arguments: float, **keywords: Any) -> Callable[..., Any]:
         norm = cls(len(weight), *arguments)
         norm.weight = nn.Parameter(weight, requires_grad=False)
@@ -50,52 +50,54 @@ def _forms(weight: Tensor, bias: Tensor, row_scale: Tensor) -> dict[str, Form]:
 
     quantising = partial(ops.rms_norm_quant, weight=weight)
     return {
-        "RMSNorm": Form(ALONE, 4, module(serving.RMSNorm), llama),
-        "RMSNorm with a residual": Form(
+        "RMSNorm": ServingForm(ALONE, 4, module(serving.RMSNorm), llama),
+        "RMSNorm with a residual": ServingForm(
             ADDED, 8, module(serving.RMSNorm, scale=SCALE), lambda x, other: llama(x.float() * SCALE + other.float())
         ),
-        "GemmaRMSNorm with a residual": Form(
+        "GemmaRMSNorm with a residual": ServingForm(
             ADDED,
             8,
             module(serving.GemmaRMSNorm),
             lambda x, other: ((1 + weight.float()) * unit_rows(x + other)).to(BF16),
         ),
-        "rms_norm": Form(ALONE, 4, partial(serving.rms_norm, weight=weight, eps=EPS), lambda x: weighted(x).to(BF16)),
-        "residual_rms_norm": Form(
+        "rms_norm": ServingForm(
+            ALONE, 4, partial(serving.rms_norm, weight=weight, eps=EPS), lambda x: weighted(x).to(BF16)
+        ),
+        "residual_rms_norm": ServingForm(
             ADDED,
             8,
             lambda x, other: serving.residual_rms_norm(x, weight, EPS, SCALE, other, bias),
             lambda x, other: weighted((x + bias).float() + other.float() * SCALE).to(BF16),
         ),
-        "RMSNormQuant": Form(ALONE, 3, module(serving.RMSNormQuant), lambda x: quantise(weighted(x), INT8)),
-        "AddResidualRMSNormQuant": Form(
+        "RMSNormQuant": ServingForm(ALONE, 3, module(serving.RMSNormQuant), lambda x: quantise(weighted(x), INT8)),
+        "AddResidualRMSNormQuant": ServingForm(
             ADDED, 7, module(serving.AddResidualRMSNormQuant), lambda x, other: quantise(weighted(x + other), INT8)
         ),
-        "DequantAddResidualRMSNormQuant": Form(
+        "DequantAddResidualRMSNormQuant": ServingForm(
             DEQUANTISED,
             9,
             module(serving.DequantAddResidualRMSNormQuant, SCALE, scale=row_scale),
             lambda x, other: quantise(weighted(dequantised(x, other)), INT8),
         ),
-        "DequantAddResidual": Form(
+        "DequantAddResidual": ServingForm(
             DEQUANTISED,
             8,
             partial(serving.DequantAddResidual(SCALE), scale=row_scale),
             lambda x, other: dequantised(x, other).to(BF16),
         ),
-        "AddResidual": Form(ADDED, 6, serving.AddResidual(), torch.add),
-        "rms_norm_quant, int8": Form(ALONE, 3, quantising, fitted),
-        "rms_norm_quant, fp8": Form(ALONE, 3, partial(quantising, dtype=FP8), partial(fitted, dtype=FP8)),
-        "rms_norm_quant, given scale": Form(
+        "AddResidual": ServingForm(ADDED, 6, serving.AddResidual(), torch.add),
+        "rms_norm_quant, int8": ServingForm(ALONE, 3, quantising, fitted),
+        "rms_norm_quant, fp8": ServingForm(ALONE, 3, partial(quantising, dtype=FP8), partial(fitted, dtype=FP8)),
+        "rms_norm_quant, given scale": ServingForm(
             ALONE, 3, partial(quantising, scale=row_scale), lambda x: quantise(weighted(x) / row_scale, INT8)
         ),
-        "add_rms_norm_quant, int8": Form(
+        "add_rms_norm_quant, int8": ServingForm(
             ADDED, 7, partial(ops.add_rms_norm_quant, weight=weight), lambda x, other: fitted(x + other)
         ),
     }
 
 
-def _case(form: Form, device: torch.device) -> Case:
+def _case(form: ServingForm, device: torch.device) -> Case:
     """Stock runs first, on inputs that nothing has overwritten yet."""
     rows, width, clock = large_size(device)
 

@@ -23,7 +23,7 @@ import torch
 from .. import patch_model, report
 from .architectures import ARCHITECTURES, with_lora
 from .decoding import NO_REPLAY
-from .jobs import JOBS, LONGEST_PROMPT, LONGEST_REPLY, Request, inputs_for
+from .jobs import JOBS, LONGEST_PROMPT, LONGEST_REPLY, Batch, inputs_for
 from .models import cache_keyword, new_model
 from .operations import Cases
 from .peers import COMPILED
@@ -86,9 +86,9 @@ class Contender:
         if self._job.kind == "training":
             learning = [each for each in with_lora(model).train().parameters() if each.requires_grad]
             self._options["optimiser"] = torch.optim.AdamW(learning, lr=0.0, fused=True)
-        self._serve(Request([3], units=2))  # what torch and Transformers set up once is nobody's cost
+        self._serve(Batch([3], units=2))  # what torch and Transformers set up once is nobody's cost
 
-    def take_turn(self, requests: list[Request]) -> tuple[float, list[bytes]]:
+    def take_turn(self, requests: list[Batch]) -> tuple[float, list[bytes]]:
         """The seconds that the requests took, and a digest of each one's results."""
         start = time.perf_counter()
         if not self._is_prepared:
@@ -104,7 +104,7 @@ class Contender:
         held = report(self._model).to_dict()["replay"]["held_bytes"]
         return {"start_up_microseconds": round(self.start_up.seconds * 1e6), "held_bytes": held}
 
-    def _serve(self, request: Request) -> tuple[float, bytes]:
+    def _serve(self, request: Batch) -> tuple[float, bytes]:
         inputs = inputs_for(request, self._device, pads_left=self._job.kind == "generation")
         torch.manual_seed(0)
         synchronise()
@@ -171,7 +171,7 @@ def _measure(job: str, load: Callable[[], Any], count: int, device: torch.device
     return judged(passes)
 
 
-def _one_pass(processes: dict[str, ProcessPoolExecutor], requests: list[Request]) -> Entries:
+def _one_pass(processes: dict[str, ProcessPoolExecutor], requests: list[Batch]) -> Entries:
     names, size = [*processes], math.ceil(len(requests) / TURNS)
     seconds, digests = dict.fromkeys(names, 0.0), {name: list[bytes]() for name in names}
     for start in range(0, len(requests), size):

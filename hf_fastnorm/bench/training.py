@@ -25,12 +25,12 @@ from .timing import OURS, STOCK, Case, Entries, measure_from_cold, wall_clock
 OUT_OF_MEMORY = re.compile("out of memory|alloc", re.IGNORECASE)  # cuBLAS and cuDNN have errors of their own for it
 
 
-class Contender(NamedTuple):
+class Trainee(NamedTuple):
     model: Any
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # around both passes
 
 
-def _step(contender: Contender, optimiser: torch.optim.Optimizer, tokens: Tensor, call: int = 0) -> Tensor:
+def _step(contender: Trainee, optimiser: torch.optim.Optimizer, tokens: Tensor, call: int = 0) -> Tensor:
     """What is compared is the loss: fused attention's backward does not repeat its own bits."""
     try:
         with torch.enable_grad(), contender.context():
@@ -48,14 +48,14 @@ def _with_lora_and_checkpoints(model: Any) -> Any:
     return model
 
 
-def _contenders(stock: Any, device: torch.device, lora: bool) -> dict[str, Contender]:
-    contenders = {STOCK: Contender(stock), OURS: Contender(patch_model(peers.sharing_weights(stock)))}
+def _contenders(stock: Any, device: torch.device, lora: bool) -> dict[str, Trainee]:
+    contenders = {STOCK: Trainee(stock), OURS: Trainee(patch_model(peers.sharing_weights(stock)))}
     if peers.has_liger(device):
-        contenders[peers.LIGER] = Contender(*peers.with_all_of_liger(stock))
+        contenders[peers.LIGER] = Trainee(*peers.with_all_of_liger(stock))
     if device.type == "cuda":
-        contenders[peers.COMPILED] = Contender(peers.compiled_in_parts(stock))
+        contenders[peers.COMPILED] = Trainee(peers.compiled_in_parts(stock))
         if not lora:
-            contenders[peers.COMPILED_WHOLE] = Contender(torch.compile(peers.sharing_weights(stock)))
+            contenders[peers.COMPILED_WHOLE] = Trainee(torch.compile(peers.sharing_weights(stock)))
     return contenders
 
 

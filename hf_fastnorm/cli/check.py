@@ -23,7 +23,7 @@ from ..patching.verify import Verification
 from .console import DIFFERENT, FAILED, count, device, fail, first_line
 from .inputs import inputs_for
 from .loading import Loaded, load
-from .work import Work, inference, memory_of, repeatable, training
+from .work import Workload, inference, memory_of, repeatable, training
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS, TRAINING_TOKENS = 32, 128
@@ -117,7 +117,7 @@ def _check(loaded: Loaded, options: argparse.Namespace) -> Verification:
     return verdict
 
 
-def _compare(model: Any, work: Work, has_gradients: bool) -> Verification:
+def _compare(model: Any, work: Workload, has_gradients: bool) -> Verification:
     with _progress("Comparing", 3) as progress:
         if has_gradients and model.device.type == "cuda":
             with ignoring(RuntimeError), repeatable():  # some operators have no such mode
@@ -126,7 +126,7 @@ def _compare(model: Any, work: Work, has_gradients: bool) -> Verification:
         return compare(model, _counting(work.run, progress))
 
 
-def _show_speed(models: dict[str, Any], work: Work) -> None:
+def _show_speed(models: dict[str, Any], work: Workload) -> None:
     # A GPU waits for the host, whose speed varies from call to call.
     pairs = 5 if models[STOCK].device.type == "cpu" else 15
     clock = wall_clock(work.calls, warm_ups=0)
@@ -139,7 +139,7 @@ def _show_speed(models: dict[str, Any], work: Work) -> None:
     print(f"Speed: {speed:.2f}x stock, which takes {theirs} (median of {pairs} interleaved pairs)", flush=True)
 
 
-def _called_on(work: Work, model: Any) -> Callable[[int], Any]:
+def _called_on(work: Workload, model: Any) -> Callable[[int], Any]:
     return lambda call: work.run(model)
 
 

@@ -16,26 +16,26 @@ from ..patching.outcomes import tensors_in
 from .inputs import Inputs, random_tokens
 
 
-class Work(NamedTuple):
+class Workload(NamedTuple):
     run: Callable[[Any], Any]  # takes the model
     compared: str  # in the words of the verdict
     calls: int = 1  # that are timed together
 
 
-def inference(model: Any, inputs: Inputs, new_tokens: int) -> Work:
+def inference(model: Any, inputs: Inputs, new_tokens: int) -> Workload:
     if model.can_generate():
-        return Work(partial(_generate, inputs, new_tokens), f"tokens and logits of {new_tokens} steps")
-    return Work(partial(_forward, inputs), "all outputs of a forward pass", calls=10)
+        return Workload(partial(_generate, inputs, new_tokens), f"tokens and logits of {new_tokens} steps")
+    return Workload(partial(_forward, inputs), "all outputs of a forward pass", calls=10)
 
 
-def training(model: Any, inputs: Inputs, length: int) -> Work:
+def training(model: Any, inputs: Inputs, length: int) -> Workload:
     """A model that generates has its own loss. Any other gets one that needs no labels."""
     if model.can_generate():
         batch = len(next(each for each in inputs.values() if isinstance(each, Tensor)))
         is_one_sequence = "input_ids" in inputs and not model.config.is_encoder_decoder
         labels = inputs["input_ids"] if is_one_sequence else random_tokens(model, batch, length).to(model.device)
         inputs = {**inputs, "labels": labels, "use_cache": False}
-    return Work(partial(_step, inputs), "the loss and all gradients")
+    return Workload(partial(_step, inputs), "the loss and all gradients")
 
 
 @torch.no_grad()
@@ -75,7 +75,7 @@ def repeatable() -> Iterator[None]:
         torch.use_deterministic_algorithms(before)
 
 
-def memory_of(work: Work, model: Any) -> int:
+def memory_of(work: Workload, model: Any) -> int:
     """On a GPU, the peak. A CPU keeps no such count, so there it is what autograd saves, beyond the weights."""
     model.zero_grad()
     if model.device.type == "cuda":

@@ -15,7 +15,7 @@ from torch._inductor.virtualized import V
 
 from ..direct.operators import at_least_two, shaped_like
 from ..direct.request import TARGETS, Request, evaluate, present
-from ..direct.site import Site, site
+from ..direct.site import DirectSite, site
 
 # Under dynamic shapes an epsilon may be an input of the graph, in a CPU tensor.
 _library = torch.library.Library("hf_fastnorm", "FRAGMENT")
@@ -28,7 +28,7 @@ RMS_NORM = torch.ops.hf_fastnorm.graph_rms_norm.default
 
 
 @lru_cache(maxsize=1024)
-def _site(recipe: str, eps: float, has_residual: bool, has_weight: bool, keeps_sum: bool) -> Site:
+def _site(recipe: str, eps: float, has_residual: bool, has_weight: bool, keeps_sum: bool) -> DirectSite:
     names = ("x",) + ("residual",) * has_residual + ("weight",) * has_weight
     return site(Request(recipe, eps), names, TARGETS[: 1 + keeps_sum])
 

@@ -1,4 +1,4 @@
-"""Inductor patterns for RMSNorm, read from the traces of the recipes."""
+"""Inductor patterns for RMSNorm, read from the decompositions of the recipes."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, KeywordArg, 
 
 from ..isolation import isolated
 from ..modes import without_modes
-from ..program.graph import Value
+from ..program.aten_calls import AtenTensor
+from ..program.decomposition import decompose
 from ..program.operations import aten
 from ..program.program import FLOAT_DTYPES
-from ..program.trace import trace
 from ..recipes import RMS_RECIPES
 
 CAST = torch.ops.prims.convert_element_type.default
@@ -27,7 +27,7 @@ Dtypes = tuple[torch.dtype, torch.dtype | None]  # of x and of the weight
 Recipes = dict[Dtypes, list[str]]  # for some dtypes, several take the very same steps
 
 
-class Step(NamedTuple):
+class PatternNode(NamedTuple):
     """One operation, with the steps that made its arguments. An input is a step whose `target` is its name."""
 
     target: Any
@@ -36,7 +36,7 @@ class Step(NamedTuple):
 
     @property
     def size(self) -> int:
-        return 1 + sum(argument.size for argument in self.arguments if isinstance(argument, Step))
+        return 1 + sum(argument.size for argument in self.arguments if isinstance(argument, PatternNode))
 
 
 def patterns() -> Iterator[tuple[PatternExpr, Recipes]]:
@@ -44,7 +44,7 @@ def patterns() -> Iterator[tuple[PatternExpr, Recipes]]:
 
     A match has the keywords "x", "eps", "dim" and perhaps "weight".
     """
-    recipes: defaultdict[Step, Recipes] = defaultdict(dict)
+    recipes: defaultdict[PatternNode, Recipes] = defaultdict(dict)
     for name, x_dtype, weight_dtype in itertools.product(RMS_RECIPES, FLOAT_DTYPES, (*FLOAT_DTYPES, None)):
         recipes[_last_step(name, x_dtype, weight_dtype)].setdefault((x_dtype, weight_dtype), []).append(name)
     for step in sorted(recipes, key=lambda step: -step.size):
@@ -52,30 +52,30 @@ def patterns() -> Iterator[tuple[PatternExpr, Recipes]]:
             yield spelling, recipes[step]
 
 
-def _last_step(name: str, x_dtype: torch.dtype, weight_dtype: torch.dtype | None) -> Step:
-    def run(stand_in: Callable[[Tensor], Tensor]) -> Tensor:
-        return RMS_RECIPES[name](stand_in(x), None if weight is None else stand_in(weight), EPS)
+def _last_step(name: str, x_dtype: torch.dtype, weight_dtype: torch.dtype | None) -> PatternNode:
+    def run(probe_for: Callable[[Tensor], Tensor]) -> Tensor:
+        return RMS_RECIPES[name](probe_for(x), None if weight is None else probe_for(weight), EPS)
 
-    def step(value: Value) -> Step:
+    def step(value: AtenTensor) -> PatternNode:
         call, is_half = value.call, value.probe.itemsize == 2
         if call is None:
-            return Step(("x", "weight")[traced.operands.index(value)], (), is_half)
+            return PatternNode(("x", "weight")[found.operands.index(value)], (), is_half)
         if call.operator is aten._to_copy.default:
-            return Step(CAST, (step(call.inputs[0]), value.probe.dtype), is_half)
+            return PatternNode(CAST, (step(call.inputs[0]), value.probe.dtype), is_half)
         arguments = (
-            step(each) if isinstance(each, Value) else "dim" if isinstance(each, list) else each
+            step(each) if isinstance(each, AtenTensor) else "dim" if isinstance(each, list) else each
             for each in call.split(call.arguments)[0]
         )
-        return Step(call.operator, tuple(arguments), is_half)
+        return PatternNode(call.operator, tuple(arguments), is_half)
 
     with without_modes(), isolated(torch.device("cpu")):
         x = torch.empty(2, 4, dtype=x_dtype, device="cpu")
         weight = None if weight_dtype is None else torch.empty(4, dtype=weight_dtype, device="cpu")
-        traced = trace(run, [x], gradients=False)
-    return step(traced.results[0])
+        found = decompose(run, [x], gradients=False)
+    return step(found.results[0])
 
 
-def _spellings(step: Step) -> list[PatternExpr]:
+def _spellings(step: PatternNode) -> list[PatternExpr]:
     """The ways to write this step that give the same bits. Who else uses a node is checked after the match."""
     if not step.arguments:
         return [KeywordArg(step.target)]
@@ -84,11 +84,11 @@ def _spellings(step: Step) -> list[PatternExpr]:
         return CallFunction(target, *arguments, _users=MULTIPLE)
 
     def argument(value: Any) -> Any:
-        if isinstance(value, Step):
+        if isinstance(value, PatternNode):
             return _AnyOf(_spellings(value))
         return [KeywordArg("dim")] if value == "dim" else KeywordArg("eps") if value == EPS else value
 
-    def factor(value: Step) -> PatternExpr:
+    def factor(value: PatternNode) -> PatternExpr:
         """A float32 product widens its factors, whether or not a cast says so."""
         narrow = value.arguments[0] if value.target is CAST and not value.is_half else value
         if step.is_half or not narrow.is_half:

@@ -12,11 +12,11 @@ from torch import Tensor
 from ..program.operations import aten
 from ..recipes import RMS_RECIPES, variance
 from ..runtime.autograd import BY_TORCH
+from ..runtime.inline_cache import Operands
 from ..runtime.plans import Wording
 from ..runtime.region import FunctionRegion
-from ..runtime.shortcut import Operands
 from .request import INPUTS, Names, Request, evaluate
-from .site import MOST_SITES, region_of
+from .site import MAX_SITES, region_of
 
 # Whose gradient each result of hf_fastnorm::rms_backward is. "measured" is x as the variance reads it.
 RMS_RESULTS = {"input_grad": "x", "measured_grad": "measured", "weight_grad": "weight"}
@@ -58,7 +58,7 @@ def of_rms_norm(request: Request, names: Names, results: Names, *tensors: Tensor
             return torch.autograd.grad(output, [*leaves.values()], given["grad"])
 
 
-@lru_cache(MOST_SITES)
+@lru_cache(MAX_SITES)
 def _region(request: Request, names: Names, results: Names) -> FunctionRegion:
     return region_of(of_rms_norm, request, names, results, wording=Wording(" backward", BY_TORCH), has_original=False)
 

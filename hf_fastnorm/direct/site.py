@@ -13,46 +13,48 @@ from torch import Tensor
 
 from ..backends import selection
 from ..errors import raise_if_foreign
+from ..runtime.inline_cache import Operands
 from ..runtime.operands import interception
 from ..runtime.planner import Options
-from ..runtime.plans import Traces
+from ..runtime.plans import Decompositions
 from ..runtime.region import FunctionRegion
-from ..runtime.shortcut import Operands
 from . import checks
 from .request import INPUTS, Names, Request, evaluate
 
 # What is traced in the place of a request's numbers. They are exact in float32, and no recipe has them otherwise.
-EPS_STAND_IN, SCALE_STAND_IN = 77 / 2**20, 77 / 2**6
+EPS_PROBE, SCALE_PROBE = 77 / 2**20, 77 / 2**6
 
-MOST_SITES = 1024
+MAX_SITES = 1024
 
 _requires_grad = attrgetter("requires_grad")
 
 calls: Counter[str] = Counter()  # how calls were served, in the words of `report`
 
 
-@lru_cache(MOST_SITES)
-def _traces(function: Callable[..., Operands], request: Request, names: Names, results: Names) -> Traces:
+@lru_cache(MAX_SITES)
+def _decompositions(
+    function: Callable[..., Operands], request: Request, names: Names, results: Names
+) -> Decompositions:
     return {}
 
 
 def region_of(
     function: Callable[..., Operands], request: Request, names: Names, results: Names, **options: Any
 ) -> FunctionRegion:
-    """For `function(request, names, results, *tensors)`. Requests that differ only in numbers share their traces."""
-    general = request._replace(eps=EPS_STAND_IN, scale=SCALE_STAND_IN)
+    """For `function(request, names, results, *tensors)`. Requests that differ only in numbers are decomposed once."""
+    general = request._replace(eps=EPS_PROBE, scale=SCALE_PROBE)
     return FunctionRegion(
         partial(function, general, names, results),
         len(names) + options.get("target_count", 0),
         Options(request.numerics, request.backend),
         calls,
-        traces=_traces(function, general, names, results),
-        numbers={EPS_STAND_IN: float(request.eps), SCALE_STAND_IN: request.scale},
+        decompositions=_decompositions(function, general, names, results),
+        numbers={EPS_PROBE: float(request.eps), SCALE_PROBE: request.scale},
         **options,
     )
 
 
-class Site:
+class DirectSite:
     """All calls with one request and these operands: inputs, then any targets. Each shape is checked once."""
 
     def __init__(self, request: Request, names: Names, results: Names) -> None:
@@ -82,7 +84,7 @@ class Site:
             self._write(inputs, targets)
 
     def _write(self, inputs: Operands, targets: Operands) -> None:
-        # The shortcut does not take one tensor object twice.
+        # The inline cache does not take one tensor object twice.
         read = {*map(id, inputs)}
         distinct = tuple([each.detach() if id(each) in read else each for each in targets])
         if self._region.call(inputs + distinct) is not None:
@@ -100,12 +102,12 @@ class Site:
         selection.check_device(self._request.backend, tensors[0].device)
 
 
-_sites = lru_cache(MOST_SITES)(Site)
+_sites = lru_cache(MAX_SITES)(DirectSite)
 
 
-def site(request: Request, names: Names, results: Names) -> Site:
+def site(request: Request, names: Names, results: Names) -> DirectSite:
     try:
         return _sites(request, names, results)
     except TypeError as error:
         raise_if_foreign(error)
-    return Site(request, names, results)  # an argument that cannot be hashed gets the error that names it
+    return DirectSite(request, names, results)  # an argument that cannot be hashed gets the error that names it

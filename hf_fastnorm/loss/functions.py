@@ -21,7 +21,7 @@ from ..modes import ThreadLocalDispatchMode, never_compiled, without_modes
 from ..program.program import FLOAT_DTYPES
 from ..runtime.operands import autocast_dtype, interception, why_not_plain
 from .picking import pick
-from .tally import Tally
+from .tally import LossTally
 
 _nll_loss = torch.ops.aten.nll_loss_nd.default
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}  # as the operator numbers them
@@ -29,7 +29,7 @@ _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}  # as the operator numbers them
 
 @never_compiled
 def cross_entropy(
-    logits: Tensor, target: Tensor, ignore_index: Any, reduction: Any, widens: bool, tally: Tally
+    logits: Tensor, target: Tensor, ignore_index: Any, reduction: Any, widens: bool, tally: LossTally
 ) -> Tensor | None:
     """`F.cross_entropy`, of `logits.float()` if it `widens`."""
 
@@ -57,7 +57,7 @@ def cross_entropy(
 
 
 @never_compiled
-def token_log_probs(logits: Tensor, target: Tensor, tally: Tally) -> Tensor | None:
+def token_log_probs(logits: Tensor, target: Tensor, tally: LossTally) -> Tensor | None:
     def require() -> None:
         _require_rows(logits, target)
         _require_known_order(logits, torch.float32)

@@ -16,7 +16,7 @@ from ..runtime.autograd import BY_TORCH
 from ..runtime.checkpoints import saving_hooks
 from ..runtime.operands import interception, needs_gradients
 from . import pieces
-from .tally import Tally
+from .tally import LossTally
 
 IN_PIECES = "torch in pieces"
 
@@ -30,7 +30,7 @@ class _Way(NamedTuple):
     is_hooked: bool  # a saved-tensor hook may keep what is saved
 
 
-def pick(logits: Tensor, targets: Tensor, dtype: torch.dtype, tally: Tally) -> Tensor:
+def pick(logits: Tensor, targets: Tensor, dtype: torch.dtype, tally: LossTally) -> Tensor:
     """`logits.to(dtype).log_softmax(-1)` at each row's target, as one column. It is arbitrary for a target outside."""
     way = _Way(dtype, _kernels_for(logits, dtype, tally.options.backend), tally.calls, saving_hooks() is not None)
     targets = targets.reshape(-1, 1).contiguous()

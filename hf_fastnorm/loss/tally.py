@@ -14,7 +14,7 @@ from ..runtime.planner import Options
 from ..runtime.plans import Wording, follow, refusal
 
 
-class Tally(NamedTuple):
+class LossTally(NamedTuple):
     options: Options
     calls: Counter[str]  # by how they were served
 

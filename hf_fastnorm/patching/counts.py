@@ -19,7 +19,7 @@ from .sites import LiftedSite, Site
 Regions = Mapping[Hashable, Region]  # a patch's. It gains each of a block's regions at that one's first call.
 
 
-class Source(NamedTuple):
+class CountedRegion(NamedTuple):
     """A region whose calls count for a module."""
 
     regions: Regions
@@ -40,14 +40,14 @@ def patches_in(model: nn.Module) -> dict[nn.Module, tuple[str, Patch]]:
     return {module: (name, patch) for name, module in model.named_modules() if (patch := patch_of(module))}
 
 
-def sources_in(model: nn.Module) -> dict[tuple[str, str], list[Source]]:
+def sources_in(model: nn.Module) -> dict[tuple[str, str], list[CountedRegion]]:
     """By module name and kind of region, in the model's order."""
     patches = patches_in(model)
     running = {module: patch for module, (_, patch) in patches.items() if not hub.runs_hub_kernel(module)}
-    found: dict[nn.Module | None, dict[str, list[Source]]] = {module: {} for module in patches}
+    found: dict[nn.Module | None, dict[str, list[CountedRegion]]] = {module: {} for module in patches}
     for module, patch in running.items():
         if WHOLE_FORWARD in patch.regions:
-            found[module][patch.role.value] = [Source(patch.regions, WHOLE_FORWARD)]
+            found[module][patch.role.value] = [CountedRegion(patch.regions, WHOLE_FORWARD)]
 
     for module, patch in running.items():
         if patch.role is not Role.BLOCK:
@@ -55,10 +55,10 @@ def sources_in(model: nn.Module) -> dict[tuple[str, str], list[Source]]:
         # Those of code that has since been reloaded keep their counts.
         for site in dict.fromkeys([*sites_of(type(module), patch.settings.targets).values(), *patch.regions]):
             if isinstance(site, Site) and site.kind != "norm":
-                found[module].setdefault(site.kind, []).append(Source(patch.regions, site))
+                found[module].setdefault(site.kind, []).append(CountedRegion(patch.regions, site))
             for child in map(module._modules.get, site.calls if isinstance(site, LiftedSite) else ()):
                 for kind in found.get(child, {}).keys() & {"norm", "activation"}:
-                    found[child][kind].append(Source(patch.regions, site, is_own=False))
+                    found[child][kind].append(CountedRegion(patch.regions, site, is_own=False))
     return {(name, kind): each for module, (name, _) in patches.items() for kind, each in found[module].items()}
 
 

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from torch import is_grad_enabled, nn
 
-from ..runtime.shortcut import take_shortcut
+from ..runtime.inline_cache import call_cached
 from .candidates import has_plain_forward
 from .patch import WHOLE_FORWARD, Patch, Role, Settings
 from .replay_host import new_replayer
@@ -65,9 +65,9 @@ def run(patch: Patch, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str
         return current(module, *args, **kwargs)
     given = (module,) + args  # noqa: RUF005  (faster than unpacking)
     if region := patch.regions.get(WHOLE_FORWARD):
-        results = take_shortcut(region.shortcut, region.calls, function, given, kwargs)
+        results = call_cached(region.inline_cache, region.calls, function, given, kwargs)
         if results is NotImplemented:
-            results = region.call_the_long_way(function, given, kwargs)
+            results = region.slow_path(function, given, kwargs)
         if results is not None:
             return results
     return function(*given, **kwargs)

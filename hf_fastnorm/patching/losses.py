@@ -1,4 +1,4 @@
-"""Runs a model's loss function with a stand-in for the logits, which turns its cross-entropy into ours.
+"""Runs a model's loss function with a proxy for the logits, which turns its cross-entropy into ours.
 
 The function's own code still shifts the labels, picks the reduction and divides by the number of tokens.
 """
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..errors import Declined
-from ..loss import Tally, cross_entropy, require_plain
+from ..loss import LossTally, cross_entropy, require_plain
 from ..modes import never_compiled
 from .candidates import home_of, runs_only_torchs_code
 
@@ -29,19 +29,19 @@ _SAME_EITHER_WAY = (Tensor.device.__get__, Tensor.shape.__get__, Tensor.ndim.__g
 
 
 @never_compiled
-def call_loss(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
+def call_loss(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tally: LossTally) -> Any:
     if isinstance(function, nn.Module) and not isinstance(function, nn.CrossEntropyLoss):
         return function(*args, **kwargs)  # the same variable holds another loss for regression
     logits: Any = next(filter(_may_be_logits, (*args, *kwargs.values())), None)
     with tally.deciding(call_loss, partial(_require_known, function, logits)) as serves:
         if not serves:
             return function(*args, **kwargs)
-        stand_in = Deferred.of(logits, _Call(tally))
+        proxy = Deferred.of(logits, _Call(tally))
         result = (function.forward if isinstance(function, nn.Module) else function)(
-            *(stand_in if each is logits else each for each in args),
-            **{name: stand_in if each is logits else each for name, each in kwargs.items()},
+            *(proxy if each is logits else each for each in args),
+            **{name: proxy if each is logits else each for name, each in kwargs.items()},
         )
-    if not stand_in.call.is_counted:
+    if not proxy.call.is_counted:
         tally.fall_back("it is not a cross-entropy of the logits themselves")
     return result.realised() if type(result) is Deferred else result
 
@@ -51,7 +51,7 @@ def _may_be_logits(value: object) -> bool:
 
 
 def _require_known(function: Any, logits: Tensor | None) -> None:
-    """Other people's code could tell the stand-in from a tensor, or hand it to a kernel of its own."""
+    """Other people's code could tell the proxy from a tensor, or hand it to a kernel of its own."""
     if not home_of(F.cross_entropy).startswith("torch.nn.") or not inspect.isbuiltin(torch._C._nn.cross_entropy_loss):
         raise Declined("something has replaced F.cross_entropy")
     if isinstance(function, nn.Module):
@@ -84,9 +84,9 @@ def _with_helpers(function: Any, seen: set[int]) -> Iterator[Any]:
 
 @dataclass
 class _Call:
-    """What the stand-ins of one call share."""
+    """What the proxies of one call share."""
 
-    tally: Tally
+    tally: LossTally
     is_counted: bool = False
     is_exposed: bool = False  # a real tensor has been handed out, and may have been edited
 

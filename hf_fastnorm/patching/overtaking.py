@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..hooks import GLOBAL_HOOKS, HOOKS
-from ..trace.guard import MISSING, READS, Check, Guard, Read, Step
+from ..trace.guard import MISSING, READS, Check, Guard, GuardStep, Read
 from .candidates import home_of
 from .patch import STATE
 
@@ -44,7 +44,7 @@ class _Reader:
     """Writes each thing that it looks at into a guard's steps. Values go by their slots there."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.steps, self._values = list[Step](), list[Any]([module])
+        self.steps, self._values = list[GuardStep](), list[Any]([module])
 
     def changes_nothing(self, path: Sequence[str], namespace: dict[str, Any]) -> bool:
         slot = self._read(Read.ITEM, self._read(Read.CONSTANT, 0, namespace), path[0]) if path[0] else 0
@@ -90,19 +90,19 @@ class _Reader:
         return all(self._type(each) is NoneType or self._only_computes(each) for each in children)
 
     def _read(self, action: Read, slot: int, key: Any = None) -> int:
-        self.steps.append(Step(action, slot, key))
+        self.steps.append(GuardStep(action, slot, key))
         self._values.append(READS[action](self._values[slot], key))
         return len(self._values) - 1
 
     def _value(self, slot: int, check: Check = Check.IS) -> Any:
-        self.steps.append(Step(check, slot, self._values[slot]))
+        self.steps.append(GuardStep(check, slot, self._values[slot]))
         return self._values[slot]
 
     def _length(self, slot: int) -> Any:
         return self._value(self._read(Read.LENGTH, slot), Check.SAME)
 
     def _type(self, slot: int) -> type:
-        self.steps.append(Step(Check.TYPE_IS, slot, kind := type(self._values[slot])))
+        self.steps.append(GuardStep(Check.TYPE_IS, slot, kind := type(self._values[slot])))
         return kind
 
 

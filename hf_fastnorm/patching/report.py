@@ -26,7 +26,7 @@ _TITLES = {"rotary": "rotary embedding", "activation": "gated activation", "loss
 _IDLE = "not called yet"
 
 
-class Entry(NamedTuple):
+class ReportEntry(NamedTuple):
     """One norm, or all of one module's regions of another kind."""
 
     module: str
@@ -40,7 +40,7 @@ class Report:
     patched: dict[str, str]  # by module name: the recipe, the back ends that ran, and each reason for falling back
     skipped: dict[str, str]  # by module name: why the norm was left alone
     fused: list[str]  # the modules whose residual add runs in a norm's kernel
-    _entries: list[Entry] = field(default_factory=list, repr=False, compare=False)
+    _entries: list[ReportEntry] = field(default_factory=list, repr=False, compare=False)
     hub_kernels: dict[str, str] = field(default_factory=dict)  # by module or function name: those that still run
     regions: dict[str, str] = field(default_factory=dict)  # by module name: its regions other than norms
     _totals: counts.Totals = field(default=counts.Totals(Counter(), Counter()), repr=False, compare=False)
@@ -181,15 +181,15 @@ class Draft:
         return Report(patched, self._skipped, self._fused, found, self._hub_kernels, others, totals, bypassed, *replay)
 
 
-def entries(model: nn.Module) -> list[Entry]:
+def entries(model: nn.Module) -> list[ReportEntry]:
     """The counts alone, which takes no tracing."""
     Replays(model).settle()
     return _counted(counts.sources_in(model))
 
 
-def _counted(sources: dict[tuple[str, str], list[counts.Source]]) -> list[Entry]:
+def _counted(sources: dict[tuple[str, str], list[counts.CountedRegion]]) -> list[ReportEntry]:
     return [
-        Entry(name, kind, kind, sum((source.calls() for source in each), Counter()))
+        ReportEntry(name, kind, kind, sum((source.calls() for source in each), Counter()))
         for (name, kind), each in sources.items()
     ]
 
@@ -199,7 +199,7 @@ def _runs_our_norms(block: nn.Module, patch: Patch) -> bool:
     return not hub.runs_hub_kernel(block) and any(each is not None and not hub.runs_hub_kernel(each) for each in norms)
 
 
-def _describe(module: nn.Module, entry: Entry) -> str:
+def _describe(module: nn.Module, entry: ReportEntry) -> str:
     patch = patch_of(module)
     assert patch is not None
     notes = [entry.kind if patch.role is Role.ACTIVATION else _TITLES.get(entry.kind, entry.kind)]

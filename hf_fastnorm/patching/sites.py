@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
-from ..loss import Tally
+from ..loss import LossTally
 from ..runtime import checkpoints, recompute
+from ..runtime.inline_cache import call_cached
 from ..runtime.operands import interception
 from ..runtime.plans import Wording
 from ..runtime.region import CHANGES_TOO_OFTEN, Region
-from ..runtime.shortcut import take_shortcut
 from . import hub
 from .candidates import runs_only_torchs_code
 from .losses import call_loss
@@ -60,9 +60,9 @@ def add_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
     """The site of every add before a norm."""
     if (region := add_region(norm, keeps_sum)) is not None:
         args = a, b, norm, keeps_sum
-        results = take_shortcut(region.shortcut, region.calls, sum_and_norm, args, _NO_KEYWORDS)
+        results = call_cached(region.inline_cache, region.calls, sum_and_norm, args, _NO_KEYWORDS)
         if results is NotImplemented:
-            results = region.call_the_long_way(sum_and_norm, args, _NO_KEYWORDS)
+            results = region.slow_path(sum_and_norm, args, _NO_KEYWORDS)
         if results is not None:
             return results
     return sum_and_norm(a, b, norm, keeps_sum)
@@ -128,7 +128,7 @@ class LossSite(Site):
     def __call__(self, module: nn.Module, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (region := self.region(module)) is None:
             return function(*args, **kwargs)
-        return call_loss(function, args, kwargs, Tally(region.options, region.calls))
+        return call_loss(function, args, kwargs, LossTally(region.options, region.calls))
 
 
 def _is_plain_linear(module: Any) -> bool:

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from ..errors import Declined
 from ..isolation import isolated
 from ..modes import without_modes
+from ..program.decomposition import Decomposition, decompose
 from ..program.moves import is_view
 from ..program.schedule import require_expressible
-from ..program.trace import Trace, trace
 from ..trace.guard import Guard
 from ..trace.tracer import RegionCode
 from .candidates import input_parameters, own_tensors
@@ -36,14 +36,14 @@ _STATISTICS = {"mean", "sum", "var", "var_mean", "std", "linalg_vector_norm"}
 @dataclass(frozen=True, eq=False)
 class Survey:
     guard: Guard  # the survey stands while it holds
-    trace: Trace | None
+    operators: Decomposition | None
     objection: str | None  # why no program can do what it does
     shape: tuple[int, ...]  # of the made-up inputs
     subject: Hashable = None  # the same for the calls that it may stand for
 
     @property
     def operations(self) -> list[str]:
-        return [call.name for call in self.trace.calls if not is_view(call)] if self.trace else []
+        return [call.name for call in self.operators.calls if not is_view(call)] if self.operators else []
 
     @property
     def normalises(self) -> bool:
@@ -141,10 +141,10 @@ def survey_once(
 
     with without_modes(), isolated(CPU):
         inputs = [torch.empty(shape, dtype=dtype, device="meta") for dtype in input_dtypes]
-        code, traced, objection = RegionCode(function, (*first, *inputs), {}, made_up), None, None
+        code, found, objection = RegionCode(function, (*first, *inputs), {}, made_up), None, None
         try:
-            traced = trace(code.run, inputs, gradients=False)
-            require_expressible(traced.work)
+            found = decompose(code.run, inputs, gradients=False)
+            require_expressible(found.work)
         except Declined as reason:
             objection = str(reason)
-    return Survey(code.guard, traced, objection, shape)
+    return Survey(code.guard, found, objection, shape)

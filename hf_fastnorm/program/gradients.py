@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from ..errors import Declined
-from .graph import Value, calls_between
+from .aten_calls import AtenTensor, calls_between
+from .decomposition import Decomposition
 from .operations import FUNCTIONS, aten
 from .probes import Layout, is_dense, seeded
 from .schedule import Work
 from .spellings import STATISTIC_CALLS
-from .trace import Trace
 
 Edge = tuple[Any, int]  # one of autograd's nodes, and which of its incoming gradients
 
@@ -25,17 +25,17 @@ class Backward(NamedTuple):
     edges: tuple[int | None, ...]  # for each of the node's edges, which of the work's results goes along it
 
 
-class Node:
+class GradientNode:
     """One result's place in autograd's graph. Each result has its own, as it can be differentiated by itself.
 
     An input that the code uses twice gets two gradients, and autograd adds them one by one to any that it already
     has. Adding them up first would round otherwise, so there is an edge for each.
     """
 
-    def __init__(self, traced: Trace, result: Value, copies: bool = True) -> None:
+    def __init__(self, forward: Decomposition, result: AtenTensor, copies: bool = True) -> None:
         """Without `copies`, inputs and the result are saved as they are, whether or not stock would save them."""
-        self._traced, self.result = traced, result
-        self._boundary = {*traced.operands, *traced.results} - {result}
+        self._forward, self.result = forward, result
+        self._boundary = {*forward.operands, *forward.results} - {result}
         self.calls = calls_between(self._boundary, [result])
         read = dict.fromkeys(each for call in self.calls for each in call.inputs if each in self._boundary)
         self.inputs = [each for each in read if each.probe.requires_grad]
@@ -44,7 +44,7 @@ class Node:
         incoming, arrivals = self._differentiate([contiguous(result)], (), create_graph=False)
         self.edges = [each for each, _ in arrivals]
         gradients = [gradient for _, gradient in arrivals]
-        first = len(traced.tracer.calls)  # later calls are the backward pass's
+        first = len(forward.log.calls)  # later calls are the backward pass's
         backward = [call for call in calls_between(self._boundary, gradients) if call.number >= first]
         if any(call.name == "as_strided" for call in backward):
             raise Declined("gradients are needed, and it writes to a view")
@@ -63,7 +63,7 @@ class Node:
         self.outputs += [each for each in self.extras if each.probe.requires_grad]
         self.usual = self._backward(incoming, arrivals)  # for a contiguous gradient of the result
 
-    def _made_from(self, value: Value) -> Iterator[Value]:
+    def _made_from(self, value: AtenTensor) -> Iterator[AtenTensor]:
         """What to save so as to have this value again."""
         call = value.call
         if value in self._boundary or call is None:
@@ -76,14 +76,14 @@ class Node:
             for each in call.inputs:
                 yield from self._made_from(each)
 
-    def _is_statistic(self, value: Value) -> bool:
+    def _is_statistic(self, value: AtenTensor) -> bool:
         """Or what has been made of one in place, as torch's own RMSNorm adds its epsilon."""
         call = value.call
         if call is not None and len(call.inputs) == 1 and call.inputs[0].overwritten:
             return call.operator._schema.is_mutable and self._is_statistic(call.inputs[0])
         return call is not None and call.name in STATISTIC_CALLS and value.probe.numel() < call.inputs[0].probe.numel()
 
-    def _is_sum(self, value: Value) -> bool:
+    def _is_sum(self, value: AtenTensor) -> bool:
         """A residual sum is half the size of its parts."""
         assert value.call is not None
         if value.call.name != "add" or value is self.result:
@@ -91,7 +91,7 @@ class Node:
         parts = [each for each in value.call.inputs if each.probe.shape == value.probe.shape]
         return len(parts) == 2 and any(each in self._boundary and not self._stock_saves(each) for each in parts)
 
-    def _depends_on_gaps(self, value: Value) -> bool:
+    def _depends_on_gaps(self, value: AtenTensor) -> bool:
         """The CPU's `exp` rounds otherwise where a loop ends, which in a saved copy without gaps is elsewhere."""
         assert value.call is not None
         if not value.probe.is_cpu or all(each.operator is not value.call.operator for each in FUNCTIONS.values()):
@@ -99,10 +99,10 @@ class Node:
         given = {each.memory for each in self._boundary if not is_dense(each.probe) and not self._stock_saves(each)}
         return any(each.memory in given for each in value.call.inputs)
 
-    def _stock_saves(self, value: Value) -> bool:
+    def _stock_saves(self, value: AtenTensor) -> bool:
         return value.memory in self._saved_memories
 
-    def _safe_to_save(self, value: Value) -> Value:
+    def _safe_to_save(self, value: AtenTensor) -> AtenTensor:
         """Where stock saves only what it has made of a tensor, the caller may change that tensor afterwards."""
         if value not in self._boundary and value is not self.result:
             return value
@@ -111,10 +111,12 @@ class Node:
         is_elementwise = not any(call.name in STATISTIC_CALLS for call in self.calls)
         if self._stock_saves(value) and not (is_elementwise and self.edges.count(value) > 1):
             return value
-        with torch.enable_grad(), self._traced.tracer as tracer:
-            return tracer.value(aten.alias(value.probe) if self._stock_saves(value) else value.probe.clone())
+        with torch.enable_grad(), self._forward.log as log:
+            return log.value(aten.alias(value.probe) if self._stock_saves(value) else value.probe.clone())
 
-    def backward(self, layouts: Sequence[Layout | None], private: Collection[Value], create_graph: bool) -> Backward:
+    def backward(
+        self, layouts: Sequence[Layout | None], private: Collection[AtenTensor], create_graph: bool
+    ) -> Backward:
         """For gradients of the outputs that are laid out so, or absent. Call it under `isolated`.
 
         A `private` input has no gradient from elsewhere yet, so its own may be added up.
@@ -124,38 +126,38 @@ class Node:
             incoming, arrivals = self._differentiate(layouts, self.inputs, create_graph)  # in a second derivative
         return self._backward(incoming, arrivals)
 
-    def _backward(self, incoming: list[Value], arrivals: list[tuple[Value, Value]]) -> Backward:
+    def _backward(self, incoming: list[AtenTensor], arrivals: list[tuple[AtenTensor, AtenTensor]]) -> Backward:
         results = tuple(dict.fromkeys(gradient for _, gradient in arrivals))
         edges: list[int | None] = []
         for value in self.edges:
             arrival = next((each for each in arrivals if each[0] is value), None)
             edges.append(None if arrival is None else results.index(arrivals.pop(arrivals.index(arrival))[1]))
         return Backward(
-            Work((*self.restored, *incoming), results, self._traced.scale, has_original=False), tuple(edges)
+            Work((*self.restored, *incoming), results, self._forward.scale, has_original=False), tuple(edges)
         )
 
     def _differentiate(
-        self, layouts: Sequence[Layout | None], private: Collection[Value], create_graph: bool
-    ) -> tuple[list[Value], list[tuple[Value, Value]]]:
+        self, layouts: Sequence[Layout | None], private: Collection[AtenTensor], create_graph: bool
+    ) -> tuple[list[AtenTensor], list[tuple[AtenTensor, AtenTensor]]]:
         """The incoming gradients, and each gradient with the input that it goes to, in the order of their arrival."""
-        tracer, seeds = self._traced.tracer.for_backward(), dict[Edge, Tensor]()
+        log, seeds = self._forward.log.for_backward(), dict[Edge, Tensor]()
         for value, layout in zip(self.outputs, layouts, strict=True):
             if layout is not None:
                 seeds[_edge(value)] = seeded(layout, value.probe.dtype, value.probe.device, 100 + len(seeds))
-        incoming, inputs = [*map(tracer.given, seeds.values())], {_edge(value): value for value in self.inputs}
-        arrivals: list[tuple[Value, Value]] = []
-        sums: dict[Value, Tensor] = {}
+        incoming, inputs = [*map(log.given, seeds.values())], {_edge(value): value for value in self.inputs}
+        arrivals: list[tuple[AtenTensor, AtenTensor]] = []
+        sums: dict[AtenTensor, Tensor] = {}
 
         def differentiate() -> None:
-            with torch._C._DisableAutocast(), torch.set_grad_enabled(create_graph), tracer:
+            with torch._C._DisableAutocast(), torch.set_grad_enabled(create_graph), log:
                 for edge, gradient in _backpropagate(seeds, inputs):
                     if (value := inputs[edge]) in private:
                         sums[value] = sums[value] + gradient if value in sums else gradient
                     else:
-                        arrivals.append((value, tracer.value(gradient)))
+                        arrivals.append((value, log.value(gradient)))
 
         _with_all_gradients_wanted(differentiate)
-        return incoming, [(value, tracer.value(total)) for value, total in sums.items()] + arrivals
+        return incoming, [(value, log.value(total)) for value, total in sums.items()] + arrivals
 
 
 def _with_all_gradients_wanted(work: Callable[[], None]) -> None:
@@ -171,7 +173,7 @@ def _with_all_gradients_wanted(work: Callable[[], None]) -> None:
     leaf.backward()
 
 
-def _edge(value: Value) -> Edge:
+def _edge(value: AtenTensor) -> Edge:
     return get_gradient_edge(value.probe)[:2]
 
 
@@ -199,18 +201,19 @@ def _fitted(gradient: Tensor, edge: Edge) -> Tensor:
     return gradient.sum_to_size(wanted.shape).to(wanted.dtype)
 
 
-def contiguous(value: Value) -> Layout:
+def contiguous(value: AtenTensor) -> Layout:
     shape = tuple(value.probe.shape)
     return Layout(shape, tuple(torch.Size(shape[dim + 1 :]).numel() for dim in range(len(shape))))
 
 
-def nodes_of(traced: Trace, copies: bool = True) -> list[Node]:
+def nodes_of(forward: Decomposition, copies: bool = True) -> list[GradientNode]:
     """For the results that need gradients, each after those that it reads. Call it under `isolated`."""
-    if any(call.detaches for call in traced.calls):
+    if any(call.detaches for call in forward.calls):
         raise Declined("gradients are needed, and it detaches a tensor")
-    learning = [each for each in traced.results if each.probe.requires_grad and each.call is not None]
+    learning = [each for each in forward.results if each.probe.requires_grad and each.call is not None]
     nodes = [
-        Node(traced, each, copies) for each in sorted(learning, key=lambda each: each.call.number if each.call else 0)
+        GradientNode(forward, each, copies)
+        for each in sorted(learning, key=lambda each: each.call.number if each.call else 0)
     ]
     shared = [
         value

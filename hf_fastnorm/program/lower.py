@@ -1,4 +1,4 @@
-"""Turns the calls of a trace into a program.
+"""Turns the calls of a decomposition into a program.
 
 It follows the elements of each result back to the given values. Where the columns of a result come from different
 places, as after a concatenation, they are split into pieces, and each piece gets steps and a store of its own.
@@ -15,13 +15,13 @@ import torch
 
 from ..errors import Declined
 from . import moves
-from .graph import Value
+from .aten_calls import AtenTensor
 from .operations import STATISTICS
 from .probes import Scale, is_dense
 from .program import FLOAT_DTYPES, Columns, Program, Slot, Step, Store, dtype_name
 from .spellings import Input, Term, spell
 
-MOST_PIECES = 32
+MAX_PIECES = 32
 MIXES_ROWS = "it moves values between rows, or from rows to columns"
 
 Index = tuple[int, ...]  # one number for each dimension of a value
@@ -30,7 +30,7 @@ Index = tuple[int, ...]  # one number for each dimension of a value
 class View(NamedTuple):
     """Which elements of a value a slot stands for."""
 
-    value: Value
+    value: AtenTensor
     start: Index  # of the first row's first column
     steps: tuple[Index, ...]  # what is added to that along each dimension of the rows
 
@@ -44,14 +44,14 @@ class View(NamedTuple):
 class Lowered(NamedTuple):
     program: Program
     constants: tuple[float, ...]
-    rows: tuple[int, ...]  # the sizes, in the trace
+    rows: tuple[int, ...]  # the sizes, in the decomposition
     order: tuple[int, ...]  # of those dimensions in memory, the outermost first
     views: tuple[View, ...]  # of the inputs, then of the results
     sums_given_memory: bool  # eager takes a statistic straight from a given tensor, whose address may pick its order
     unknown_order: str | None  # why eager sums a row in an order that no kernel knows, if it does
 
 
-def lower(given: Collection[Value], results: Sequence[Value], rows: tuple[int, ...], scale: Scale) -> Lowered:
+def lower(given: Collection[AtenTensor], results: Sequence[AtenTensor], rows: tuple[int, ...], scale: Scale) -> Lowered:
     """`rows` is each result's shape without its last dimension, or with that split into groups. Raises `Declined`."""
     try:
         return _Lowering(given, rows, scale).of(results)
@@ -61,7 +61,7 @@ def lower(given: Collection[Value], results: Sequence[Value], rows: tuple[int, .
         moves.forget_tables()
 
 
-def is_column_sum(value: Value) -> bool:
+def is_column_sum(value: AtenTensor) -> bool:
     """Whether it sums over all dimensions but the last."""
     if value.call is None or value.call.name != "sum" or not isinstance(dims := value.call.arguments.get("dim"), list):
         return False
@@ -93,7 +93,7 @@ def _progressions(columns: np.ndarray) -> Iterator[np.ndarray]:
 class _Lowering:
     """An array of `elements` has the shape (*rows, columns). It numbers a value's elements in row-major order."""
 
-    def __init__(self, given: Collection[Value], rows: tuple[int, ...], scale: Scale) -> None:
+    def __init__(self, given: Collection[AtenTensor], rows: tuple[int, ...], scale: Scale) -> None:
         self.given, self.rows, self.scale = given, rows, scale
         self.steps: dict[Step, int] = {}
         self.widths: list[int] = []
@@ -102,9 +102,9 @@ class _Lowering:
         self.required_orders: set[tuple[int, ...]] = set()
         self.sums_given_memory = self.in_parameter = False
         self.unknown_order: str | None = None
-        self._followed: dict[tuple[Value, int, bool], tuple[np.ndarray, Term]] = {}
+        self._followed: dict[tuple[AtenTensor, int, bool], tuple[np.ndarray, Term]] = {}
 
-    def of(self, results: Sequence[Value]) -> Lowered:
+    def of(self, results: Sequence[AtenTensor]) -> Lowered:
         stores: list[tuple[Term, int, int, int, int]] = []
         slots, views = [], []
         for number, value in enumerate(results):
@@ -128,10 +128,10 @@ class _Lowering:
         order = next(iter(self.required_orders), self._order(views[0].row_strides(results[0].probe.stride())))
         return self._finished(stores, slots, views, order)
 
-    def _pieces(self, value: Value, elements: np.ndarray) -> Iterator[tuple[Term, tuple[int, int, int]]]:
+    def _pieces(self, value: AtenTensor, elements: np.ndarray) -> Iterator[tuple[Term, tuple[int, int, int]]]:
         """Each with its first column, count and stride."""
         waiting = [np.arange(elements.shape[-1])]
-        for _ in range(2 * MOST_PIECES):
+        for _ in range(2 * MAX_PIECES):
             columns = waiting.pop(0)
             try:
                 term = self.follow(value, elements if len(columns) == elements.shape[-1] else elements[..., columns])
@@ -142,9 +142,9 @@ class _Lowering:
                 yield term, (int(columns[0]), len(columns), int(columns[1] - columns[0]) if len(columns) > 1 else 1)
             if not waiting:
                 return
-        raise Declined(f"it puts its result together from more than {MOST_PIECES} pieces")
+        raise Declined(f"it puts its result together from more than {MAX_PIECES} pieces")
 
-    def follow(self, value: Value, elements: np.ndarray) -> Term:
+    def follow(self, value: AtenTensor, elements: np.ndarray) -> Term:
         """The step that computes these elements."""
         key = (value, id(elements), self.in_parameter)
         if key not in self._followed:
@@ -154,7 +154,7 @@ class _Lowering:
             )  # holds the array, so that its id stays its own
         return self._followed[key][1]
 
-    def _follow(self, value: Value, elements: np.ndarray) -> Term:
+    def _follow(self, value: AtenTensor, elements: np.ndarray) -> Term:
         if value in self.given or value.call is None:
             return self._load(value, elements)
         if not moves.is_move(value.call):
@@ -172,7 +172,7 @@ class _Lowering:
         term = self.follow(value.call.inputs[int(which)], found)
         return term if term.dtype == value.probe.dtype else self.write("cast", value.probe.dtype, [term])
 
-    def _load(self, value: Value, elements: np.ndarray) -> Term:
+    def _load(self, value: AtenTensor, elements: np.ndarray) -> Term:
         if value.probe.dtype not in (*FLOAT_DTYPES, torch.int32):
             raise Declined(
                 f"there are no kernels for {dtype_name(value.probe.dtype)}, only float32, float16 and bfloat16"
@@ -191,7 +191,7 @@ class _Lowering:
         slot = self.inputs.setdefault((view, Slot(value.probe.dtype, width, shared)), len(self.inputs))
         return self._add(Step("load", (), value.probe.dtype, count, Columns(slot, first, count, stride or 1)))
 
-    def _view(self, value: Value, elements: np.ndarray) -> tuple[View, int, int]:
+    def _view(self, value: AtenTensor, elements: np.ndarray) -> tuple[View, int, int]:
         """With the first column and the columns' stride. Raises unless it holds for rows of any size."""
         shape, origin = tuple(value.probe.shape), (0,) * elements.ndim
         base = int(elements[origin])
@@ -221,7 +221,7 @@ class _Lowering:
             return View(value, (), tuple(steps)), 0, 0
         return View(value, (*start[:-1], 0), tuple(steps)), start[-1], across[-1]
 
-    def order_of(self, value: Value, elements: np.ndarray) -> tuple[int, ...]:
+    def order_of(self, value: AtenTensor, elements: np.ndarray) -> tuple[int, ...]:
         return self._order(self._view(value, elements)[0].row_strides(value.probe.stride()))
 
     def _order(self, strides: Sequence[int]) -> tuple[int, ...]:
@@ -286,7 +286,7 @@ class _Lowering:
 class _CallWriter:
     """The `Writer` of spellings.py, for some elements of one value."""
 
-    def __init__(self, lowering: _Lowering, value: Value, elements: np.ndarray) -> None:
+    def __init__(self, lowering: _Lowering, value: AtenTensor, elements: np.ndarray) -> None:
         self._lowering, self._value, self._elements = lowering, value, elements
 
     def write(self, operation: str, dtype: torch.dtype, *inputs: Input) -> Term:
@@ -298,10 +298,10 @@ class _CallWriter:
 
         return self._lowering.write(operation, dtype, [term(place, each) for place, each in enumerate(inputs)])
 
-    def elements(self, value: Value) -> Term:
+    def elements(self, value: AtenTensor) -> Term:
         return self._lowering.follow(value, moves.broadcast(value, self._value.probe.shape, self._elements))
 
-    def rows(self, value: Value, ordered: bool) -> Term:
+    def rows(self, value: AtenTensor, ordered: bool) -> Term:
         lowering, width = self._lowering, value.probe.shape[-1]
         row_count = value.probe.numel() // width
         is_statistic = self._value.probe.numel() == row_count
@@ -327,7 +327,7 @@ class _CallWriter:
             raise Declined("it takes a statistic of a repeated value")
         return term
 
-    def parameter(self, value: Value) -> Term:
+    def parameter(self, value: AtenTensor) -> Term:
         lowering = self._lowering
         lowering.in_parameter = True
         try:

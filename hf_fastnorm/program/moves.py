@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from .graph import Call, Value, flattened, replaced
+from .aten_calls import AtenCall, AtenTensor, flattened, replaced
 from .program import FLOAT_DTYPES
 
 # These keep the elements' order.
@@ -24,19 +24,19 @@ MOVES |= {"slice_backward", "select_backward"}  # which pad with zeros
 ZERO = -1  # the source of such padding
 
 
-def is_move(call: Call) -> bool:
+def is_move(call: AtenCall) -> bool:
     if call.name not in MOVES:
         return False
     dtypes = {each.probe.dtype for each in (*call.inputs, call.result)}
     return len(dtypes) == 1 or (call.name in ("cat", "stack") and dtypes <= {*FLOAT_DTYPES})  # which widen their parts
 
 
-def is_view(call: Call) -> bool:
+def is_view(call: AtenCall) -> bool:
     """Whether the move costs eager PyTorch nothing."""
     return is_move(call) and call.result.memory == call.inputs[0].memory
 
 
-def sources(value: Value, elements: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def sources(value: AtenTensor, elements: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For these elements of a move's result: which input each comes from, or ZERO, and which element of that."""
     call = value.call
     assert call is not None
@@ -51,16 +51,16 @@ def sources(value: Value, elements: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 @lru_cache(maxsize=16)  # each piece of a result asks again
-def _table(call: Call) -> tuple[np.ndarray, list[np.ndarray]]:
+def _table(call: AtenCall) -> tuple[np.ndarray, list[np.ndarray]]:
     """The inputs' elements are numbered from 1, one input after another."""
     starts = [*itertools.accumulate((each.probe.numel() for each in call.inputs[:-1]), initial=1)]
     remaining = iter(starts)
 
-    def numbered(value: Value) -> torch.Tensor:
+    def numbered(value: AtenTensor) -> torch.Tensor:
         start = next(remaining)
         return torch.arange(start, start + value.probe.numel(), device="cpu").view(value.probe.shape)
 
-    positional, keywords = call.split(replaced(call.arguments, Value, numbered))
+    positional, keywords = call.split(replaced(call.arguments, AtenTensor, numbered))
     moved = call.operator(*positional, **keywords)
     return np.array(starts), [each.reshape(-1).numpy() for each in flattened([moved])]
 
@@ -69,7 +69,7 @@ def forget_tables() -> None:
     _table.cache_clear()
 
 
-def broadcast(value: Value, shape: torch.Size, elements: np.ndarray) -> np.ndarray:
+def broadcast(value: AtenTensor, shape: torch.Size, elements: np.ndarray) -> np.ndarray:
     """The elements of an input that an elementwise operator reads for these elements of its result."""
     if value.probe.numel() == shape.numel():
         return elements

@@ -30,7 +30,7 @@ class Function:
 
 
 # Their bits are whatever torch's kernel gives on that device, for tensors of the step's dtype.
-# A gradient is a function like any other: autograd calls it, and the tracer sees that.
+# A gradient is a function like any other: autograd calls it, and the operator log sees that.
 FUNCTIONS = {
     "sqrt": Function(aten.sqrt.default),
     "rsqrt": Function(aten.rsqrt.default),

@@ -1,6 +1,6 @@
-"""Probes: small tensors that are laid out like real ones, so that one trace serves every batch size and length.
+"""Probes: small tensors that are laid out like real ones, so that one run serves every batch size and length.
 
-Each leading size is replaced by a prime. Whatever number a trace shows, such as a size or a stride of a result, then
+Each leading size is replaced by a prime. Whatever number a run shows, such as a size or a stride of a result, then
 tells by its factors what it would be at full size.
 """
 
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
 
 class Scale:
-    """Which prime stands for which size. `numbers` says the same of any constants that were traced with stand-ins."""
+    """Which prime stands for which size. `numbers` says the same of any constants that were replaced by probes."""
 
     def __init__(self, primes: Sequence[int] = PRIMES, numbers: Mapping[float, float] | None = None) -> None:
         self.primes, self.numbers = tuple(primes), numbers or {}
@@ -46,7 +46,7 @@ class Scale:
         return number > 0 and any(number % prime == 0 for prime in self._prime_of.values())
 
     def grow(self, number: int) -> int:
-        """What a size or stride of a trace is at full size."""
+        """What a size or stride of a decomposition is at full size."""
         factor = 1
         for size, prime in self._prime_of.items():
             while number > 0 and number % prime == 0:
@@ -61,7 +61,7 @@ class Scale:
         sizes, strides = tensor.shape, tensor.stride()
         if strides == (1,):  # a weight
             return Layout(tuple(sizes), strides)
-        shape = (*map(self._stand_in, sizes[:-1]), *sizes[-1:])
+        shape = (*map(self._prime_for, sizes[:-1]), *sizes[-1:])
         shrunk, overlaps, loose = {0: 0}, False, False
         reach = small_reach = 1  # the stride of the next dimension if there is no gap
         for stride, size, small_size in sorted(zip(strides, sizes, shape, strict=True)):
@@ -73,7 +73,7 @@ class Scale:
                 reach, small_reach = stride * size, shrunk[stride] * small_size
         return Layout(shape, tuple(shrunk[stride] for stride in strides), overlaps, loose)
 
-    def _stand_in(self, size: int) -> int:
+    def _prime_for(self, size: int) -> int:
         if size > LARGEST_KEPT and size not in self._prime_of:
             if len(self._prime_of) == len(self.primes):
                 raise Declined("its tensors have too many dimensions")

@@ -1,4 +1,4 @@
-"""Shares the calls of a trace between programs and torch.
+"""Shares the calls of a decomposition between programs and torch.
 
 Mostly one program does it all. Where a back end lacks an operation, such as `exp` on the CPU or LayerNorm's gradient,
 torch runs that call before the programs or after them, along with the calls that have to go with it.
@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ..bits import same_bits
 from ..errors import Declined, declining
+from .aten_calls import AtenCall, AtenTensor, calls_between
 from .evaluate import evaluate
-from .graph import Call, Value, calls_between
 from .lower import Lowered, View, is_column_sum, lower
 from .moves import is_move, is_view
 from .probes import Scale, is_dense
@@ -31,8 +31,8 @@ Supports = Callable[[str, torch.dtype], bool]
 class Work(NamedTuple):
     """To compute the results from the given values."""
 
-    given: tuple[Value, ...]
-    results: tuple[Value, ...]
+    given: tuple[AtenTensor, ...]
+    results: tuple[AtenTensor, ...]
     scale: Scale
     # Forward, the original code can run instead, so a call that no program can hold is a reason to decline.
     has_original: bool = True
@@ -40,11 +40,11 @@ class Work(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    before: list[Call]
+    before: list[AtenCall]
     programs: list[Lowered]
-    after: list[Call]
-    loaded: dict[Value, None]  # by the programs
-    stored: dict[Value, torch.dtype]  # by them, and as what
+    after: list[AtenCall]
+    loaded: dict[AtenTensor, None]  # by the programs
+    stored: dict[AtenTensor, torch.dtype]  # by them, and as what
 
 
 class _Place(enum.Enum):
@@ -102,7 +102,7 @@ class _Sharing:
         self.lacking: list[str] = []
         self._is_light = cache(self._find_light)
 
-    def place(self, value: Value) -> _Place:
+    def place(self, value: AtenTensor) -> _Place:
         if value not in self.places:
             assert value.call is not None
             reads = self._reads_in_program(value)
@@ -118,7 +118,7 @@ class _Sharing:
                 self.places[value] = _Place.READY if all(map(self._is_light, inputs)) else _Place.AFTER
         return self.places[value]
 
-    def _reads_in_program(self, value: Value) -> list[Value] | None:
+    def _reads_in_program(self, value: AtenTensor) -> list[AtenTensor] | None:
         """None if torch must make the value."""
         call = value.call
         assert call is not None
@@ -138,7 +138,7 @@ class _Sharing:
         self.lacking += lacking
         return None if lacking else outline.inputs
 
-    def _find_light(self, value: Value) -> bool:
+    def _find_light(self, value: AtenTensor) -> bool:
         """Whether little is lost if torch makes it: it takes only casts and views, or has one number for each row."""
         call = value.call
         if self.place(value) is not _Place.PROGRAM or call is None:
@@ -147,7 +147,7 @@ class _Sharing:
         is_cast = call.name == "_to_copy" and value.probe.dtype in FLOAT_DTYPES
         return (is_small or is_cast or is_view(call) or call.name == "full") and all(map(self._is_light, call.inputs))
 
-    def from_programs(self, value: Value, is_result: bool = False) -> Iterator[Value]:
+    def from_programs(self, value: AtenTensor, is_result: bool = False) -> Iterator[AtenTensor]:
         """What programs must store, so that torch can finish this value."""
         place, call = self.place(value), value.call
         if place is _Place.READY or call is None or (self._is_light(value) and not is_result):
@@ -159,17 +159,17 @@ class _Sharing:
             for each in call.inputs:
                 yield from self.from_programs(each)
 
-    def _may_be_stored(self, view: Value) -> bool:
+    def _may_be_stored(self, view: AtenTensor) -> bool:
         """Whether a tensor of its own would do as well as this view."""
         shared = any(each is not view and each.memory == view.memory for each in self._work.results)
         of_ready = any(place is _Place.READY and each.memory == view.memory for each, place in self.places.items())
         return is_dense(view.probe) and not shared and not of_ready
 
 
-def _by_rows(values: Collection[Value], ready: Collection[Value]) -> dict[tuple[int, ...], list[Value]]:
+def _by_rows(values: Collection[AtenTensor], ready: Collection[AtenTensor]) -> dict[tuple[int, ...], list[AtenTensor]]:
     """One program makes the values that have the same rows. Under a statistic of groups, each group is a row."""
 
-    def statistics_of(results: Collection[Value]) -> list[int]:
+    def statistics_of(results: Collection[AtenTensor]) -> list[int]:
         calls = (call for call in calls_between(ready, results) if call.name in STATISTIC_CALLS)
         return [call.inputs[0].probe.shape[:-1].numel() for call in calls if not is_column_sum(call.result)]
 
@@ -184,14 +184,14 @@ def _by_rows(values: Collection[Value], ready: Collection[Value]) -> dict[tuple[
     return sharing_rows
 
 
-def _is_worthwhile(ready: Collection[Value], result: Value, least_calls: int) -> bool:
+def _is_worthwhile(ready: Collection[AtenTensor], result: AtenTensor, least_calls: int) -> bool:
     calls = [call for call in calls_between(ready, [result]) if not is_view(call) and call.name != "full"]
     takes_statistic = any(call.name in STATISTIC_CALLS and not is_column_sum(call.result) for call in calls)
     return len(calls) >= least_calls or takes_statistic
 
 
 def _checked(lowered: Lowered) -> Lowered:
-    """Holds the program against the trace itself, in case this torch has other habits than spellings.py knows."""
+    """Holds the program against the probes' results, in case this torch has other habits than spellings.py knows."""
     if lowered.unknown_order:
         return lowered  # it serves only batch-invariant calls
     program, count = lowered.program, len(lowered.program.inputs)

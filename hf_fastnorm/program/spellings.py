@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ..errors import Declined
-from .graph import Call, Value
+from .aten_calls import AtenCall, AtenTensor
 from .operations import FUNCTIONS, LARGEST_CODE
 from .program import FLOAT_DTYPES, dtype_name
 
@@ -29,20 +29,20 @@ class Writer(Protocol):
 
     def write(self, operation: str, dtype: torch.dtype, *inputs: Input) -> Term: ...
 
-    def elements(self, value: Value) -> Term:
+    def elements(self, value: AtenTensor) -> Term:
         """The elements of an input that go into the result, one for one."""
 
-    def rows(self, value: Value, ordered: bool) -> Term:
+    def rows(self, value: AtenTensor, ordered: bool) -> Term:
         """The whole rows of an input that a statistic is taken of. `ordered`: as they lie in its own memory."""
 
-    def parameter(self, value: Value) -> Term:
+    def parameter(self, value: AtenTensor) -> Term:
         """A row that all rows share."""
 
 
 STATISTIC_CALLS = frozenset({"sum", "mean", "amax", "native_layer_norm", "_fused_rms_norm"})
 
 
-def spell(value: Value, writer: Writer) -> Term:
+def spell(value: AtenTensor, writer: Writer) -> Term:
     """Raises `Declined`."""
     call = value.call
     assert call is not None
@@ -61,7 +61,7 @@ def spell(value: Value, writer: Writer) -> Term:
     raise Declined(f"no kernel has the operation `{call.name}`")
 
 
-def _plain(call: Call) -> list[tuple[str, Any]]:
+def _plain(call: AtenCall) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in call.arguments.items() if isinstance(value, str | int | float)]
 
 
@@ -69,16 +69,16 @@ def _rounded(number: float, dtype: torch.dtype) -> float:
     return float(torch.tensor(float(number), dtype=torch.float64, device="cpu").float().to(dtype))
 
 
-def _made_by(value: Any, name: str, *numbers: Any) -> Value | None:
+def _made_by(value: Any, name: str, *numbers: Any) -> AtenTensor | None:
     """The input of the call that made this value, if that is such a call."""
-    call = value.call if isinstance(value, Value) else None
+    call = value.call if isinstance(value, AtenTensor) else None
     if call is None or call.name != name or [*call.arguments.values()][1:] != [*numbers]:
         return None
     return call.inputs[0]
 
 
 class _Speller:
-    def __init__(self, writer: Writer, value: Value) -> None:
+    def __init__(self, writer: Writer, value: AtenTensor) -> None:
         assert value.call is not None
         self._writer, self._value, self._call = writer, value, value.call
         self._dtype, self._on_cpu = value.probe.dtype, value.probe.is_cpu
@@ -90,7 +90,7 @@ class _Speller:
         """An argument of an operator that works in this dtype."""
         if isinstance(value, int | float):
             return float(value)
-        if not isinstance(value, Value) or dtype not in FLOAT_DTYPES:
+        if not isinstance(value, AtenTensor) or dtype not in FLOAT_DTYPES:
             raise Declined(f"no kernel has this form of `{self._call.name}`")
         own = value.probe.dtype
         if own in FLOAT_DTYPES and dtype not in (own, torch.float32):
@@ -99,7 +99,7 @@ class _Speller:
         return term if own in FLOAT_DTYPES else self._writer.write("cast", dtype, term)
 
     def function(self, name: str, *arguments: Any) -> Term:
-        if any(isinstance(each, Value) and each.probe.dtype != self._dtype for each in arguments):
+        if any(isinstance(each, AtenTensor) and each.probe.dtype != self._dtype for each in arguments):
             raise Declined(f"`{name}` is given tensors of several dtypes")
         return self._write(name, *(self._input(each, self._dtype) for each in arguments))
 
@@ -110,24 +110,24 @@ class _Speller:
         if alpha != 1:
             raise Declined(f"no kernel has `{name}` with alpha")
         if self._on_cpu:  # a GPU keeps the number in float32
-            a, b = (each if isinstance(each, Value) else _rounded(each, self._dtype) for each in (a, b))
+            a, b = (each if isinstance(each, AtenTensor) else _rounded(each, self._dtype) for each in (a, b))
         return self.arithmetic(name, a, b)
 
     def multiply(self, a: Any, b: Any) -> Term:
-        if self._on_cpu and not isinstance(a, Value):  # only a second factor stays in float32
+        if self._on_cpu and not isinstance(a, AtenTensor):  # only a second factor stays in float32
             a = _rounded(a, self._dtype)
         return self.arithmetic("mul", a, b)
 
     def divide(self, a: Any, b: Any, rounding_mode: str | None = None) -> Term:
-        if rounding_mode is not None or not isinstance(a, Value):
+        if rounding_mode is not None or not isinstance(a, AtenTensor):
             raise Declined("no kernel has this form of `div`")
-        if self._on_cpu or isinstance(b, Value):
+        if self._on_cpu or isinstance(b, AtenTensor):
             return self.arithmetic("div", a, b)
         # A GPU multiplies by the reciprocal, which torch's versions round in different ways.
         return self.arithmetic("mul", a, float(torch.ones((), dtype=torch.float32, device=a.probe.device) / b))
 
     def power(self, base: Any, exponent: Any) -> Term:
-        if not isinstance(base, Value) or isinstance(exponent, Value) or exponent in (0, -2):
+        if not isinstance(base, AtenTensor) or isinstance(exponent, AtenTensor) or exponent in (0, -2):
             raise Declined("no kernel has this form of `pow`")
         if exponent in _ROOTS:
             return self.function(_ROOTS[exponent], base)
@@ -139,8 +139,8 @@ class _Speller:
         assert isinstance(product, Term)
         return product
 
-    def clamp(self, value: Value, least: Any, most: Any) -> Term:
-        if isinstance(least, Value) or isinstance(most, Value):
+    def clamp(self, value: AtenTensor, least: Any, most: Any) -> Term:
+        if isinstance(least, AtenTensor) or isinstance(most, AtenTensor):
             raise Declined("no kernel clamps by a tensor")
         term = self._input(value, self._dtype)
         for name, limit in (("clamp_min", least), ("clamp_max", most)):
@@ -150,14 +150,16 @@ class _Speller:
         return term
 
     def compare(self, name: str, a: Any, b: Any) -> Term:
-        dtype = next(each.probe.dtype for each in (a, b) if isinstance(each, Value))
-        inputs = (self._input(each, dtype) if isinstance(each, Value) else _rounded(each, dtype) for each in (a, b))
+        dtype = next(each.probe.dtype for each in (a, b) if isinstance(each, AtenTensor))
+        inputs = (
+            self._input(each, dtype) if isinstance(each, AtenTensor) else _rounded(each, dtype) for each in (a, b)
+        )
         return self._write(name, *inputs)
 
-    def where(self, truth: Value, a: Any, b: Any) -> Term:
+    def where(self, truth: AtenTensor, a: Any, b: Any) -> Term:
         return self._write("where", self._writer.elements(truth), *(self._input(each, self._dtype) for each in (a, b)))
 
-    def both(self, a: Value, b: Value) -> Term:
+    def both(self, a: AtenTensor, b: AtenTensor) -> Term:
         if (a.probe.dtype, b.probe.dtype) != (torch.bool, torch.bool):
             raise Declined("no kernel has this form of `and`")
         return self._write("where", self._writer.elements(a), self._writer.elements(b), 0.0)
@@ -165,7 +167,7 @@ class _Speller:
     def fill(self, size: Any, number: float, *others: Any) -> Term:
         return self._write("cast", _rounded(number, self._dtype))
 
-    def cast(self, value: Value, *others: Any) -> Term:
+    def cast(self, value: AtenTensor, *others: Any) -> Term:
         if self._dtype == torch.int8:  # as `quantise` of operations.py writes it
             clamped = _made_by(value, "nan_to_num", 0.0, None, None)
             unclamped = _made_by(_made_by(clamped, "clamp", -128, 127), "round")
@@ -180,7 +182,7 @@ class _Speller:
             raise Declined(f"no kernel has this cast to {dtype_name(self._dtype)}")
         return self._write("quantise", self._writer.elements(unclamped))
 
-    def reduce(self, name: str, value: Value, dims: Any = None, *others: Any) -> Term:
+    def reduce(self, name: str, value: AtenTensor, dims: Any = None, *others: Any) -> Term:
         terms = value.probe
         if not terms.ndim or not isinstance(dims, list) or [dim % terms.ndim for dim in dims] != [terms.ndim - 1]:
             raise Declined(f"it takes a `{name}` over other dimensions than the last")
@@ -198,7 +200,7 @@ class _Speller:
         return statistic if self._dtype == torch.float32 else self._write("cast", statistic)
 
     def operator_norm(
-        self, kind: str, x: Value, shape: list[int], eps: float | None, *parameters: Value | None
+        self, kind: str, x: AtenTensor, shape: list[int], eps: float | None, *parameters: AtenTensor | None
     ) -> Term:
         """Torch's own LayerNorm or RMSNorm, whose results are the output and then the statistics."""
         given = [each for each in parameters if each is not None]
@@ -253,21 +255,21 @@ _SPECIAL: dict[str, Callable[..., Term]] = {
 class Outline:
     """A writer that only notes which operations a value's own call takes, and which values they read."""
 
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: AtenTensor) -> None:
         """Raises `Declined`."""
         self.operations: list[tuple[str, torch.dtype]] = []
-        self.inputs: list[Value] = []
+        self.inputs: list[AtenTensor] = []
         spell(value, self)
 
     def write(self, operation: str, dtype: torch.dtype, *inputs: Input) -> Term:
         self.operations.append((operation, dtype))
         return Term(0, dtype)
 
-    def elements(self, value: Value) -> Term:
+    def elements(self, value: AtenTensor) -> Term:
         self.inputs.append(value)
         return Term(0, value.probe.dtype)
 
-    def rows(self, value: Value, ordered: bool) -> Term:
+    def rows(self, value: AtenTensor, ordered: bool) -> Term:
         return self.elements(value)
 
     parameter = elements

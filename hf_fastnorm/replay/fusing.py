@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 
+from ..runtime.inline_cache import call_cached
 from ..runtime.plans import Plans, follow
 from ..runtime.region import Region
-from ..runtime.shortcut import take_shortcut
 from ..trace.guard import Guard
 from ..trace.ir import Kind, Node, Trace, inputs_of
 from ..trace.proxies import is_tensor, referent_of
@@ -57,11 +57,11 @@ class FusedCall:
         self._plans = _shared.get(key) or _shared.setdefault(
             key, Plans(Guard((), count, (), range(1, count + 1)), region.options, region.wording)
         )
-        self._shortcut = self._plans.shortcut
+        self._inline_cache = self._plans.inline_cache
         self.counters: list[Counter[str]] = [region.calls, *counters_in(trace.nodes)]
 
     def __call__(self, *operands: Tensor) -> Any:
-        results = take_shortcut(self._shortcut, self._calls, None, operands, _NO_KEYWORDS)
+        results = call_cached(self._inline_cache, self._calls, None, operands, _NO_KEYWORDS)
         if results is NotImplemented:
             # No play runs under a mode, so this one is ours: the region around this one is being traced.
             if _len_torch_dispatch_stack():

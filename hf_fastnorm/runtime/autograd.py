@@ -14,40 +14,40 @@ from torch import Tensor
 from ..errors import Declined, NotNow, declining
 from ..isolation import isolated
 from ..modes import never_compiled, without_modes
-from ..program.gradients import Backward, Node, contiguous
-from ..program.graph import Value
+from ..program.aten_calls import AtenTensor
+from ..program.gradients import Backward, GradientNode, contiguous
 from ..program.probes import Layout, Scale
+from .inline_cache import Operands
 from .operands import interception, is_aligned, matcher, modes, signature
 from .planner import Options, Placement, Planner
-from .shortcut import Operands
 
-MOST_PLANS = 16  # for one node at one shape: the layouts of its gradients
+MAX_PLANS = 16  # for one node at one shape: the layouts of its gradients
 BY_TORCH = "plain PyTorch backward: "
 
 _nodes_made: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
-class TracedNode:
+class BackwardPasses:
     """A node, with the backward passes that have been traced for it."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: GradientNode) -> None:
         self.node = node
         self.usual = node.usual, Planner(node.usual.work)
         usual_layouts = (contiguous(node.result), *[None] * (len(node.outputs) - 1))
-        self._known = {(usual_layouts, frozenset[Value](), False): self.usual}
+        self._known = {(usual_layouts, frozenset[AtenTensor](), False): self.usual}
         # As a sum does: each edge gets the very gradient that came in.
         self.passes_on = len(node.outputs) == 1 and node.usual.work.results == node.usual.work.given[-1:]
         # These get several gradients each. One that is saved lives on, so it is never known to be private.
         self.may_be_private = [each for each in node.inputs if node.edges.count(each) > 1 and each not in node.saved]
 
     def backward(
-        self, layouts: tuple[Layout | None, ...], private: frozenset[Value], create_graph: bool
+        self, layouts: tuple[Layout | None, ...], private: frozenset[AtenTensor], create_graph: bool
     ) -> tuple[Backward, Planner]:
         key = layouts, private, create_graph
         if key not in self._known:
             with without_modes(), isolated(self.node.result.probe.device), declining("autograd could not be traced"):
-                traced = self.node.backward(layouts, private, create_graph)
-            self._known[key] = traced, Planner(traced.work)
+                backward = self.node.backward(layouts, private, create_graph)
+            self._known[key] = backward, Planner(backward.work)
         return self._known[key]
 
 
@@ -69,8 +69,8 @@ class Attacher:
 
     def __init__(
         self,
-        nodes: Sequence[TracedNode],
-        known: Sequence[Value],
+        nodes: Sequence[BackwardPasses],
+        known: Sequence[AtenTensor],
         result_count: int | None,
         scale: Scale,
         options: Options,
@@ -141,20 +141,20 @@ _apply = super(torch.autograd.Function, _Function).apply
 class _PlannedNode:
     rerun: Rerun | None = None
 
-    def __init__(self, traced: TracedNode, known: Sequence[Value], scale: Scale, options: Options) -> None:
-        node = traced.node
+    def __init__(self, passes: BackwardPasses, known: Sequence[AtenTensor], scale: Scale, options: Options) -> None:
+        node = passes.node
         self.edges, self.outputs, self.saved, self.may_be_private = (
             [known.index(value) for value in values]
-            for values in (node.edges, node.outputs, node.saved, traced.may_be_private)
+            for values in (node.edges, node.outputs, node.saved, passes.may_be_private)
         )
-        self._traced, self._scale, self._options = traced, scale, options
+        self._passes, self._scale, self._options = passes, scale, options
         self._plans: dict[Hashable, _BackwardPlan] = {}
         self._first: tuple[Hashable, Callable[..., bool], _BackwardPlan] | None = None  # found faster than by its key
 
     def backward(
         self, saved: Operands, grads: tuple[Tensor | None, ...], private: tuple[bool, ...], calls: Counter[str]
     ) -> list[Tensor | None]:
-        if self._traced.passes_on:
+        if self._passes.passes_on:
             return [grads[0]] * len(self.edges)
         tensors = saved + tuple([grad for grad in grads if grad is not None])
         if len(tensors) == len(saved):
@@ -174,7 +174,7 @@ class _PlannedNode:
             calls[plan.label] += 1
         return [None if index is None else results[index] for index in plan.edges]
 
-    def _is_as_traced(self, tensor: Tensor, value: Value) -> bool:
+    def _is_as_probed(self, tensor: Tensor, value: AtenTensor) -> bool:
         return tensor.dtype == value.probe.dtype and tensor.shape == self._scale.grow_all(value.probe.shape)
 
     def _plan(
@@ -186,21 +186,21 @@ class _PlannedNode:
         key: Hashable = None,
     ) -> _BackwardPlan:
         """With a `reason`, torch runs it. With a `key`, it is kept."""
-        traced, placement = self._traced, Placement(tensors, self._scale)
+        passes, placement = self._passes, Placement(tensors, self._scale)
         layouts = tuple(
             None if grad is None else contiguous(value) if reason else Layout(*self._scale.shrink(grad)[:3])
-            for value, grad in zip(traced.node.outputs, grads, strict=True)
+            for value, grad in zip(passes.node.outputs, grads, strict=True)
         )
         if create_graph := torch.is_grad_enabled():
             reason = "a second derivative may be taken"
         elif any(layout is not None and layout.overlaps for layout in layouts):
             reason = "the gradient overlaps itself"
-        elif not all(map(self._is_as_traced, tensors, traced.node.restored)):
+        elif not all(map(self._is_as_probed, tensors, passes.node.restored)):
             reason = "a saved tensor has come back with another dtype or shape"
-        (backward, planner), runner = traced.usual, None
+        (backward, planner), runner = passes.usual, None
         try:
-            merged = frozenset(value for value, merges in zip(traced.may_be_private, private, strict=True) if merges)
-            backward, planner = traced.backward(layouts, merged, create_graph)
+            merged = frozenset(value for value, merges in zip(passes.may_be_private, private, strict=True) if merges)
+            backward, planner = passes.backward(layouts, merged, create_graph)
             runner = None if reason else planner.runner(placement, self._options)
         except Declined as refusal:
             reason, key = str(refusal), None if isinstance(refusal, NotNow) else key
@@ -210,7 +210,7 @@ class _PlannedNode:
         computes = any(value not in backward.work.given for value in backward.work.results)
         plan = _BackwardPlan(BY_TORCH + reason if reason and computes else label, runner.run, backward.edges)
         if key is not None:
-            if len(self._plans) >= MOST_PLANS:
+            if len(self._plans) >= MAX_PLANS:
                 self._plans.clear()
             self._plans[key] = plan
         return plan

@@ -22,7 +22,7 @@ _JOURNAL = "_fastnorm_journal"  # on a checkpoint's frame
 _autograd: Any = torch._C._autograd
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     """Where the forward pass notes one decision. It goes by who decides, and by how many tensors were saved before."""
 
     journal: dict[Hashable, Any]
@@ -52,7 +52,7 @@ def has_unknown_hooks() -> bool:
     return hooks is not None and any(getattr(hook, "__module__", None) not in _LOSSLESS for hook in hooks)
 
 
-def entry_for(decider: Hashable) -> Entry | None:
+def entry_for(decider: Hashable) -> JournalEntry | None:
     """None outside a checkpoint."""
     pack = (hooks := saving_hooks()) and inspect.unwrap(hooks[0])
     if not inspect.isfunction(pack) or pack.__module__ != "torch.utils.checkpoint":
@@ -60,6 +60,8 @@ def entry_for(decider: Hashable) -> Entry | None:
     cells = zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True)
     held = {name: cell.cell_contents for name, cell in cells}
     if "frame" in held:
-        return Entry(vars(held["frame"]).setdefault(_JOURNAL, {}), (decider, len(held["frame"].weak_holders)), False)
+        return JournalEntry(
+            vars(held["frame"]).setdefault(_JOURNAL, {}), (decider, len(held["frame"].weak_holders)), False
+        )
     frame = held["target_frame_ref"]() if "target_frame_ref" in held else None
-    return frame and Entry(getattr(frame, _JOURNAL, {}), (decider, frame.recomp_counter[held["gid"]]), True)
+    return frame and JournalEntry(getattr(frame, _JOURNAL, {}), (decider, frame.recomp_counter[held["gid"]]), True)

@@ -104,7 +104,7 @@ def rough_signature(tensors: Sequence[Any]) -> Hashable:
 
 
 def kind_of_call(tensors: Sequence[Tensor]) -> Hashable:
-    """Calls of one kind share a trace. It is all that code may branch on without its guard knowing."""
+    """Calls of one kind share a decomposition. It is all that code may branch on without its guard knowing."""
     scale, gradients = Scale(), torch.is_grad_enabled()
     layouts = tuple(
         (type(each), *scale.shrink(each)[:2], each.dtype, each.device, each.requires_grad and gradients)

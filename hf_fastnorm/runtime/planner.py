@@ -1,4 +1,4 @@
-"""Turns traced work into a function of real tensors, which allocates the results and launches the kernels."""
+"""Turns work on probes into a function of real tensors, which allocates the results and launches the kernels."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from ..backends.interface import Backend, Launch, Task
 from ..errors import BackendFailure, Declined, NotNow, declining
 from ..isolation import isolated
 from ..modes import without_modes
-from ..program.graph import Value
+from ..program.aten_calls import AtenTensor
 from ..program.probes import Parked, Scale
 from ..program.schedule import Schedule, Work, by_torch, schedule
+from .inline_cache import Operands, bind_run
 from .operands import is_aligned
-from .shortcut import Operands, bind_run
 from .tasks import Placed, task_of
 from .torch_calls import TorchCall, torch_calls
 
@@ -38,7 +38,7 @@ class Placement(NamedTuple):
 
     tensors: Operands  # those of the work's given values. Any further ones receive its results.
     scale: Scale
-    strides: Mapping[Value, tuple[int, ...]] = {}  # of results, where those do not follow from the trace
+    strides: Mapping[AtenTensor, tuple[int, ...]] = {}  # of results, where those do not follow from the decomposition
     alone: bool = False  # the one result is wanted by itself, not in a tuple
 
 
@@ -127,7 +127,7 @@ class Planner:
         return Runner(backend.NAME, self._in_steps(scheduled, placement, prepared, kernels))
 
     def _in_steps(
-        self, scheduled: Schedule, placement: Placement, prepared: Sequence[Value], kernels: _Kernels | None
+        self, scheduled: Schedule, placement: Placement, prepared: Sequence[AtenTensor], kernels: _Kernels | None
     ) -> Callable[[Operands], Any]:
         work, scale = self.work, placement.scale
         after = torch_calls(scheduled.after, {*work.results}, scale)
@@ -138,9 +138,9 @@ class Planner:
 
 
 class _Kernels(NamedTuple):
-    prepared: dict[Value, tuple[int, ...]]  # what torch makes for them, with the strides that they count on
-    new: list[Value]
-    widened: list[Value]  # sums over the rows, which are kept in float32 until they are whole
+    prepared: dict[AtenTensor, tuple[int, ...]]  # what torch makes for them, with the strides that they count on
+    new: list[AtenTensor]
+    widened: list[AtenTensor]  # sums over the rows, which are kept in float32 until they are whole
     run: Callable[[Operands], Operands | None]
 
 
@@ -149,12 +149,12 @@ def _run_in_steps(
     before: list[TorchCall],
     kernels: _Kernels | None,
     after: list[TorchCall],
-    results: tuple[Value, ...],
+    results: tuple[AtenTensor, ...],
     alone: bool,
     operands: Operands,
 ) -> Any:
     tensors = dict(zip(work.given, operands, strict=False))
-    # The trace holds autocast's casts already. Gradients are tracked only for a second derivative.
+    # The decomposition holds autocast's casts already. Gradients are tracked only for a second derivative.
     with torch._C._DisableAutocast(), torch.no_grad() if work.has_original and torch.is_grad_enabled() else _AS_IT_IS:
         for call in before:
             call(tensors)

@@ -1,4 +1,4 @@
-"""All that has been learnt of a piece of code while one guard holds: its traces, and its plans for each shape."""
+"""All that is known of a piece of code while one guard holds: its decompositions, and its plans for each shape."""
 
 from __future__ import annotations
 
@@ -13,18 +13,19 @@ from torch import Tensor
 from ..errors import Declined, NotNow, declining
 from ..isolation import isolated
 from ..modes import without_modes
+from ..program.aten_calls import AtenTensor
+from ..program.decomposition import Decomposition, Run, confirmed_strides, decompose
 from ..program.gradients import nodes_of
-from ..program.graph import Value
 from ..program.operations import FUNCTIONS
 from ..program.probes import Parked, Scale
 from ..program.schedule import require_expressible
 from ..program.spellings import STATISTIC_CALLS
-from ..program.trace import Run, Trace, confirmed_strides, trace
 from ..trace import ir
 from ..trace.guard import Guard
 from ..trace.sizes import reads_leading_sizes
-from .autograd import Attacher, TracedNode
+from .autograd import Attacher, BackwardPasses
 from .checkpoints import saving_hooks
+from .inline_cache import InlineCache, Operands, Plan
 from .operands import (
     MODE_PROBES,
     autocast_dtype,
@@ -38,16 +39,15 @@ from .operands import (
     signature,
 )
 from .planner import Options, Placement, Planner
-from .shortcut import Operands, Plan, Shortcut
 
 FALLBACK = "original code: "
 # Its backward pass computes again what stock has saved. Only a GPU, which waits for memory, gets that for free.
 SLOWER_IN_TRAINING = 'with gradients a kernel would be slower, so it is left to torch; backend="cpu" fuses it even so'
 
-MOST_PLANS = 1024
-MOST_TRACES = 64
-MOST_RECENT = 4  # the Q and K norms of a prompt and of a decoding step
-MOST_REFUSALS = 8  # then code that never traces is not tried again for each new shape
+MAX_PLANS = 1024
+MAX_DECOMPOSITIONS = 64
+MAX_RECENT = 4  # the Q and K norms of a prompt and of a decoding step
+MAX_REFUSALS = 8  # then code that never decomposes is not tried again for each new shape
 
 
 class Wording(NamedTuple):
@@ -86,58 +86,64 @@ def running(code: Code, inputs: Operands) -> Run:
     return run
 
 
-class Traced:
+class Decomposed:
     """Some code's operators for one kind of call, ready to be planned for. Raises `Declined`."""
 
-    def __init__(self, trace: Trace, code: Code, has_original: bool) -> None:
+    def __init__(self, operators: Decomposition, code: Code, has_original: bool) -> None:
         is_ours, reads_sizes = not isinstance(code, ir.Trace), isinstance(code, ir.Trace) and reads_leading_sizes(code)
-        work = trace.work._replace(has_original=has_original, least_calls=1 if is_ours else 2)
+        work = operators.work._replace(has_original=has_original, least_calls=1 if is_ours else 2)
         require_expressible(work)
-        self.trace, self._code, self._reads_sizes = trace, code, reads_sizes
-        self.depends_on_sizes = not is_ours and (reads_sizes or bool(trace.named_sizes))
-        self.is_activation = _is_activation(trace)
+        self.operators, self._code, self._reads_sizes = operators, code, reads_sizes
+        self.depends_on_sizes = not is_ours and (reads_sizes or bool(operators.named_sizes))
+        self.is_activation = _is_activation(operators)
         with declining("gradients are needed, and autograd could not be traced"):
-            self.nodes = [TracedNode(node) for node in nodes_of(trace, copies=not is_ours)] if trace.gradients else []
+            self.nodes = (
+                [BackwardPasses(node) for node in nodes_of(operators, copies=not is_ours)]
+                if operators.gradients
+                else []
+            )
         extras = (value for each in self.nodes for value in each.node.extras)
-        parked = Parked(() if self.nodes else trace.tracer.probes)  # autograd may yet be traced on them again
-        self.planner = Planner(work._replace(results=(*trace.results, *extras)), parked)
+        parked = Parked(() if self.nodes else operators.log.probes)  # autograd may yet be traced on them again
+        self.planner = Planner(work._replace(results=(*operators.results, *extras)), parked)
 
-    def confirm(self, inputs: Operands, scale: Scale) -> dict[Value, tuple[int, ...]]:
+    def confirm(self, inputs: Operands, scale: Scale) -> dict[AtenTensor, tuple[int, ...]]:
         """Runs the code at full size, and gives its results' strides. Raises `Declined` if it differs there."""
-        found = confirmed_strides(self.trace, running(self._code, inputs), scale)
-        strides = dict(zip(self.trace.results, found, strict=True))
-        # If the code reads no leading size, then one in the trace is either torch's own doing, as in `flatten`, or a
+        found = confirmed_strides(self.operators, running(self._code, inputs), scale)
+        strides = dict(zip(self.operators.results, found, strict=True))
+        # If the code reads no leading size, then one in its calls is either torch's own doing, as in `flatten`, or a
         # constant that only looks like one. Once each has grown with the tensors, it is the first, for every shape.
-        have_grown = all(scale.grow(size) != size for size in self.trace.named_sizes)
-        as_traced = all(each == scale.grow_all(value.probe.stride()) for value, each in strides.items())
-        if have_grown and as_traced and not self._reads_sizes:
+        have_grown = all(scale.grow(size) != size for size in self.operators.named_sizes)
+        as_probed = all(each == scale.grow_all(value.probe.stride()) for value, each in strides.items())
+        if have_grown and as_probed and not self._reads_sizes:
             self.depends_on_sizes = False
         return strides
 
 
-def _is_activation(trace: Trace) -> bool:
+def _is_activation(operators: Decomposition) -> bool:
     """Unlike a rotation it applies a function such as `silu`, and unlike a norm it takes no statistic."""
     functions = {each.operator for each in FUNCTIONS.values()}
-    names = {call.name for call in trace.calls}
-    return any(call.operator in functions for call in trace.calls) and names.isdisjoint(STATISTIC_CALLS)
+    names = {call.name for call in operators.calls}
+    return any(call.operator in functions for call in operators.calls) and names.isdisjoint(STATISTIC_CALLS)
 
 
-def traced_as_called(run: Run, tensors: Operands, code: Callable[[], Code], has_original: bool = True) -> Traced | str:
+def decomposed_as_called(
+    run: Run, tensors: Operands, code: Callable[[], Code], has_original: bool = True
+) -> Decomposed | str:
     """Under the caller's autocast and grad mode. `code` is asked after the run. A string says why no kernel will do."""
     gradients, device = torch.is_grad_enabled(), tensors[0].device
     try:
         with without_modes():
             with isolated(device, keep_autocast=True):
-                operators = trace(run, tensors, gradients)
+                operators = decompose(run, tensors, gradients)
             with isolated(device):
-                return Traced(operators, code(), has_original)
+                return Decomposed(operators, code(), has_original)
     except NotNow:
         raise
     except Declined as reason:
         return str(reason)
 
 
-Traces = dict[Hashable, Traced | str]  # by kind of call; a string says why the code is left alone
+Decompositions = dict[Hashable, Decomposed | str]  # by kind of call; a string says why the code is left alone
 
 
 class Plans:
@@ -146,12 +152,12 @@ class Plans:
         guard: Guard,
         options: Options,
         wording: Wording,
-        traces: Traces | None = None,
+        decompositions: Decompositions | None = None,
         numbers: Mapping[float, float] | None = None,
     ) -> None:
-        self.guard, self.shortcut = guard, Shortcut(guard.operands, MODE_PROBES, [])
+        self.guard, self.inline_cache = guard, InlineCache(guard.operands, MODE_PROBES, [])
         self._options, self._wording, self._numbers = options, wording, numbers
-        self._traces: Traces = {} if traces is None else traces
+        self._decompositions: Decompositions = {} if decompositions is None else decompositions
         self._refusals: Counter[Hashable] = Counter()
         self._by_signature: dict[Hashable, Plan] = {}
         # By rough signature, the last plan that served. It finds a length that comes back in 30 µs instead of 65.
@@ -177,75 +183,75 @@ class Plans:
         return found
 
     def make(self, operands: Operands, target_count: int = 0) -> Plan | None:
-        """None if this kind of call has no trace yet. The last `target_count` operands receive the results."""
+        """None if this kind of call has no decomposition yet. The last `target_count` operands receive the results."""
         try:
             inputs = operands[: len(operands) - target_count]
-            if (traced := self._trace_for(inputs)) is None:
+            if (decomposed := self._decomposed_for(inputs)) is None:
                 return None
-            plan = self._planned(traced, operands, inputs)
+            plan = self._planned(decomposed, operands, inputs)
         except NotNow as reason:
             return self.refusal(reason)
         except Declined as reason:
             plan = self.refusal(reason)
-        # A shortcut does not look at addresses, and a launch only notices if they are worse than planned for.
+        # An inline cache does not look at addresses, and a launch only notices if they are worse than planned for.
         if all(map(is_aligned, operands)):
             self._prefer(plan := _with_matcher(plan, operands), rough_signature(operands))
-        if len(self._by_signature) >= MOST_PLANS:
+        if len(self._by_signature) >= MAX_PLANS:
             self._by_signature.clear()
             self._likeliest.clear()
         self._by_signature[self._key(operands)] = plan
         return plan
 
     def for_code(self, code: Code, operands: Operands, target_count: int = 0, has_original: bool = True) -> Plan:
-        """For code that depends on nothing but its tensors. It traces a new kind of call."""
+        """For code that depends on nothing but its tensors. It decomposes a new kind of call."""
         inputs = operands[: len(operands) - target_count]
         try:
             while (plan := self.make(operands, target_count)) is None:
-                self.learn(inputs, traced_as_called(running(code, inputs), inputs, lambda: code, has_original))
+                self.learn(inputs, decomposed_as_called(running(code, inputs), inputs, lambda: code, has_original))
         except NotNow as reason:
             return self.refusal(reason)
         return plan
 
-    def learn(self, inputs: Operands, traced: Traced | str) -> None:
-        if len(self._traces) >= MOST_TRACES:
-            self._traces.clear()
-        self._traces[kind_of_call(inputs)] = traced
+    def learn(self, inputs: Operands, decomposed: Decomposed | str) -> None:
+        if len(self._decompositions) >= MAX_DECOMPOSITIONS:
+            self._decompositions.clear()
+        self._decompositions[kind_of_call(inputs)] = decomposed
         rough = _rough_kind(inputs)
-        self._refusals[rough] = self._refusals[rough] + 1 if isinstance(traced, str) else 0
-        if self._refusals[rough] >= MOST_REFUSALS:
-            self._traces[rough] = traced
+        self._refusals[rough] = self._refusals[rough] + 1 if isinstance(decomposed, str) else 0
+        if self._refusals[rough] >= MAX_REFUSALS:
+            self._decompositions[rough] = decomposed
 
-    def _trace_for(self, inputs: Operands) -> Traced | None:
+    def _decomposed_for(self, inputs: Operands) -> Decomposed | None:
         if not all(each.numel() for each in inputs):
             raise Declined("the input has no rows")
-        traced = self._traces.get(kind_of_call(inputs)) or self._traces.get(_rough_kind(inputs))
-        if isinstance(traced, str):
-            raise Declined(traced)
-        return traced
+        decomposed = self._decompositions.get(kind_of_call(inputs)) or self._decompositions.get(_rough_kind(inputs))
+        if isinstance(decomposed, str):
+            raise Declined(decomposed)
+        return decomposed
 
-    def _planned(self, traced: Traced, operands: Operands, inputs: Operands) -> Plan:
-        trace, work = traced.trace, traced.planner.work
-        scale, strides = Scale(trace.scale.primes, self._numbers), {}
+    def _planned(self, decomposed: Decomposed, operands: Operands, inputs: Operands) -> Plan:
+        operators, work = decomposed.operators, decomposed.planner.work
+        scale, strides = Scale(operators.scale.primes, self._numbers), {}
         layouts = [scale.shrink(each) for each in inputs]
-        if traced.depends_on_sizes or any(layout.overlaps or layout.loose for layout in layouts):
+        if decomposed.depends_on_sizes or any(layout.overlaps or layout.loose for layout in layouts):
             with without_modes(), isolated(inputs[0].device, keep_autocast=True):
-                strides = traced.confirm(inputs, scale)
-        attaches = bool(traced.nodes) and needs_gradients(inputs)
-        if attaches and traced.is_activation and inputs[0].is_cpu and self._options.backend == "auto":
+                strides = decomposed.confirm(inputs, scale)
+        attaches = bool(decomposed.nodes) and needs_gradients(inputs)
+        if attaches and decomposed.is_activation and inputs[0].is_cpu and self._options.backend == "auto":
             raise Declined(SLOWER_IN_TRAINING)
-        alone = not trace.returns_tuple and not attaches and len(operands) == len(inputs)
-        runner = traced.planner.runner(Placement(operands, scale, strides, alone), self._options)
+        alone = not operators.returns_tuple and not attaches and len(operands) == len(inputs)
+        runner = decomposed.planner.runner(Placement(operands, scale, strides, alone), self._options)
         if runner.backend is None:
             raise Declined("no program holds any of its steps")
-        count = len(trace.results) if trace.returns_tuple else None
+        count = len(operators.results) if operators.returns_tuple else None
         known = (*work.given, *work.results)
-        attach = Attacher(traced.nodes, known, count, scale, self._options, runner.run) if attaches else None
+        attach = Attacher(decomposed.nodes, known, count, scale, self._options, runner.run) if attaches else None
         return Plan(f"{runner.backend}{' summing' * runner.sums_columns}{self._wording.served}", runner.run, attach)
 
     def _prefer(self, plan: Plan, rough: Hashable) -> None:
         if plan.modes:
-            recent = self.shortcut.recent
-            recent[:] = [plan, *[each for each in recent if each is not plan]][:MOST_RECENT]
+            recent = self.inline_cache.recent
+            recent[:] = [plan, *[each for each in recent if each is not plan]][:MAX_RECENT]
             self._likeliest[rough] = plan
 
     @staticmethod

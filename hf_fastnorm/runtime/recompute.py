@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..modes import never_compiled, without_modes
 from .checkpoints import saving_hooks
-from .shortcut import Operands
+from .inline_cache import Operands
 
 LEAST_BYTES = 16 << 20  # a step with smaller tensors waits for the host, and has memory to spare
 

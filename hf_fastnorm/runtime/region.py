@@ -14,13 +14,13 @@ from ..modes import never_compiled, without_modes
 from ..trace.guard import Guard
 from ..trace.tracer import RegionCode
 from . import checkpoints
+from .inline_cache import InlineCache, Operands, Plan, call_cached
 from .operands import interception, signature, why_not_plain
 from .planner import Options
-from .plans import Plans, Traces, Wording, follow, refusal, traced_as_called
-from .shortcut import Operands, Plan, Shortcut, take_shortcut
+from .plans import Decompositions, Plans, Wording, decomposed_as_called, follow, refusal
 
-MOST_IN_A_POOL = 16
-MOST_GUARDS = 4  # that one region keeps
+MAX_IN_A_POOL = 16
+MAX_GUARDS = 4  # that one region keeps
 # A trace takes as long as some hundred calls. A region may start with a few that find a new guard, and earns more.
 FIRST_TRACES, CALLS_FOR_A_TRACE = 8, 1000
 CHANGES_TOO_OFTEN = "what its code reads changes too often"
@@ -48,7 +48,7 @@ class Region:
     ) -> None:
         self.likeness, self.options, self.wording = likeness, options, wording
         self.calls: Counter[str] = Counter() if calls is None else calls  # by how they were served
-        self.shortcut: Shortcut | None = None
+        self.inline_cache: InlineCache | None = None
         # A likeness names classes, and a class may hold its module. Guards tell apart what only hashes alike.
         self._pool = _pools.setdefault((hash(likeness), options, wording), _Pool())
         self._recent: tuple[Plans, ...] = ()  # the newest first
@@ -60,11 +60,11 @@ class Region:
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], objection: str | None = None) -> Any:
         """What `function(*args, **kwargs)` gives, or None if the caller must run that."""
-        results = NotImplemented if objection else take_shortcut(self.shortcut, self.calls, function, args, kwargs)
-        return self.call_the_long_way(function, args, kwargs, objection) if results is NotImplemented else results
+        results = NotImplemented if objection else call_cached(self.inline_cache, self.calls, function, args, kwargs)
+        return self.slow_path(function, args, kwargs, objection) if results is NotImplemented else results
 
     @never_compiled
-    def call_the_long_way(
+    def slow_path(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], objection: str | None = None
     ) -> Any:
         """With an `objection`, a kernel runs only if a checkpoint's forward pass ran one here."""
@@ -118,7 +118,7 @@ class Region:
             raise Declined(CHANGES_TOO_OFTEN)
 
         code = RegionCode(function, args, kwargs, _plain)
-        traced = traced_as_called(code.run, tensors, lambda: code.trace)
+        decomposed = decomposed_as_called(code.run, tensors, lambda: code.trace)
         plans = self._plans_for(code.guard)
         operands = plans.guard.operands(function, args, kwargs)
         self.traces += not operands or plans not in self._recent
@@ -127,7 +127,7 @@ class Region:
         if reason := interception(operands):
             self._prefer(plans)
             raise Declined(reason)
-        plans.learn(operands, traced)
+        plans.learn(operands, decomposed)
         return plans, operands
 
     def _plans_for(self, guard: Guard) -> Plans:
@@ -136,13 +136,13 @@ class Region:
             if known.guard.operand_slots == guard.operand_slots and known.guard.checks_the_same_as(guard):
                 return known
         plans = Plans(guard, self.options, self.wording)
-        pool[:] = [plans, *pool][:MOST_IN_A_POOL]
+        pool[:] = [plans, *pool][:MAX_IN_A_POOL]
         return plans
 
     def _prefer(self, plans: Plans) -> None:
-        if self.shortcut is not plans.shortcut:
-            self._recent = (plans, *(each for each in self._recent if each is not plans))[:MOST_GUARDS]
-            self.shortcut = plans.shortcut
+        if self.inline_cache is not plans.inline_cache:
+            self._recent = (plans, *(each for each in self._recent if each is not plans))[:MAX_GUARDS]
+            self.inline_cache = plans.inline_cache
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -157,8 +157,8 @@ class FunctionRegion:
     `function` takes the tensors, and must not branch on any size but their last. The last `target_count` tensors of
     a call are not passed to it: they receive its results. `check` raises for bad input, and runs once for each shape.
 
-    Functions that differ only in some numbers share their `traces`. They are then written with stand-ins for those,
-    which are exact in float32, and `numbers` maps each stand-in to its value. `has_original` is as in `Work`.
+    Functions that differ only in some numbers share their `decompositions`. They are then written with probes for
+    those, which are exact in float32, and `numbers` maps each probe to its value. `has_original` is as in `Work`.
     """
 
     def __init__(
@@ -170,18 +170,18 @@ class FunctionRegion:
         *,
         check: Callable[[Operands], None] = lambda operands: None,
         target_count: int = 0,
-        traces: Traces | None = None,
+        decompositions: Decompositions | None = None,
         numbers: Mapping[float, float] | None = None,
         wording: Wording = Wording(),  # noqa: B008
         has_original: bool = True,
     ) -> None:
         self._function, self._calls, self._check, self._target_count = function, calls, check, target_count
-        self._plans = Plans(Guard((), count, (), range(1, count + 1)), options, wording, traces, numbers)
+        self._plans = Plans(Guard((), count, (), range(1, count + 1)), options, wording, decompositions, numbers)
         self._has_original = has_original
 
     def call(self, operands: Operands) -> Any:
         """What the function gives, or `()` with targets. None if no kernel ran."""
-        results = take_shortcut(self._plans.shortcut, self._calls, None, operands, _NO_KEYWORDS)
+        results = call_cached(self._plans.inline_cache, self._calls, None, operands, _NO_KEYWORDS)
         if results is not NotImplemented:
             return results
         entry = checkpoints.entry_for(self)

@@ -7,27 +7,29 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends.interface import MOST_CONSTANTS, MOST_LEVELS, MOST_SLOTS, Job, Operand, Task
+from ..backends.interface import MAX_CONSTANTS, MAX_LEVELS, MAX_SLOTS, Job, Operand, Task
 from ..errors import Declined
-from ..program.graph import Value
+from ..program.aten_calls import AtenTensor
 from ..program.lower import Lowered
 from ..program.probes import Scale
 
 
 class Placed(NamedTuple):
-    """The real tensor for a value of a trace."""
+    """The real tensor for a value of a decomposition."""
 
     index: int  # type: ignore[assignment]  # among the launch's tensors
     strides: tuple[int, ...]
     aligned: bool = True
 
 
-def task_of(lowered: Lowered, placed: Mapping[Value, Placed], scale: Scale, device: torch.device, exact: bool) -> Task:
+def task_of(
+    lowered: Lowered, placed: Mapping[AtenTensor, Placed], scale: Scale, device: torch.device, exact: bool
+) -> Task:
     """Raises `Declined`."""
     if exact and lowered.unknown_order:
         raise Declined(lowered.unknown_order)
     program = lowered.program
-    if len(program.slots) > MOST_SLOTS or len(lowered.constants) > MOST_CONSTANTS:
+    if len(program.slots) > MAX_SLOTS or len(lowered.constants) > MAX_CONSTANTS:
         raise Declined("it has more tensors or numbers than a kernel takes")
     tensors = [placed[view.value] for view in lowered.views]
     by_dim = [view.row_strides(tensor.strides) for view, tensor in zip(lowered.views, tensors, strict=True)]
@@ -42,8 +44,8 @@ def task_of(lowered: Lowered, placed: Mapping[Value, Placed], scale: Scale, devi
             by_level.pop()
         levels.append(size)
         by_level.append(strides)
-    if len(levels) > MOST_LEVELS:
-        raise Declined(f"the rows are scattered over more than {MOST_LEVELS} dimensions: call .contiguous() first")
+    if len(levels) > MAX_LEVELS:
+        raise Declined(f"the rows are scattered over more than {MAX_LEVELS} dimensions: call .contiguous() first")
 
     strides_by_slot = zip(*by_level, strict=True) if levels else [(0,)] * len(tensors)
     operands = tuple(

@@ -1,4 +1,4 @@
-"""Makes the calls of a trace again, on real tensors: those that a schedule leaves to torch."""
+"""Makes the calls of a decomposition again, on real tensors: those that a schedule leaves to torch."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..program.graph import Call, Value, flattened
+from ..program.aten_calls import AtenCall, AtenTensor, flattened
+from ..program.decomposition import SIZE_ARGUMENTS
 from ..program.operations import aten
 from ..program.probes import Scale
-from ..program.trace import SIZE_ARGUMENTS
 
-Tensors = dict[Value, Tensor]
+Tensors = dict[AtenTensor, Tensor]
 
 # A weight's gradient ends in this. The method takes half the operator's time on a small tensor.
 _METHODS = {aten.sum.dim_IntList: Tensor.sum}
@@ -23,12 +23,12 @@ class TorchCall(NamedTuple):
     operator: Callable[..., Any]
     positional: list[Any]
     keywords: dict[str, Any]
-    results: list[Value | None]
-    last_uses: list[Value]  # freed afterwards, as they would be in the original code
+    results: list[AtenTensor | None]
+    last_uses: list[AtenTensor]  # freed afterwards, as they would be in the original code
 
     def __call__(self, tensors: Tensors) -> None:
         arguments = [
-            tensors[each] if type(each) is Value else each(tensors) if type(each) is partial else each
+            tensors[each] if type(each) is AtenTensor else each(tensors) if type(each) is partial else each
             for each in self.positional
         ]
         made = self.operator(*arguments, **self.keywords)
@@ -37,7 +37,7 @@ class TorchCall(NamedTuple):
             del tensors[value]
 
 
-def torch_calls(calls: list[Call], kept: set[Value], scale: Scale) -> list[TorchCall]:
+def torch_calls(calls: list[AtenCall], kept: set[AtenTensor], scale: Scale) -> list[TorchCall]:
     """`kept` are the values that are needed afterwards."""
     needed, made = set(kept), []
     for call in reversed(calls):
@@ -47,7 +47,7 @@ def torch_calls(calls: list[Call], kept: set[Value], scale: Scale) -> list[Torch
     return made[::-1]
 
 
-def _operator(call: Call) -> Callable[..., Any]:
+def _operator(call: AtenCall) -> Callable[..., Any]:
     if call.name in ("view", "_unsafe_view") and "size" in call.arguments:
         return Tensor.reshape  # a saved tensor may come back from a hook with other strides
     if call.operator._schema.is_mutable:
@@ -58,6 +58,6 @@ def _operator(call: Call) -> Callable[..., Any]:
 def _real_argument(name: str, argument: Any, scale: Scale) -> Any:
     if name in SIZE_ARGUMENTS:
         return scale.grow_all(argument)
-    if any(isinstance(each, Value) for each in flattened([argument])) and isinstance(argument, list):
+    if any(isinstance(each, AtenTensor) for each in flattened([argument])) and isinstance(argument, list):
         return partial(lambda values, tensors: [tensors.get(each) for each in values], argument)
     return scale.numbers.get(argument, argument) if type(argument) is float else argument

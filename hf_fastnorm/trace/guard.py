@@ -43,7 +43,7 @@ class Check(IntEnum):
     IS_NOT_SLOT = 13
 
 
-class Step(NamedTuple):
+class GuardStep(NamedTuple):
     action: Read | Check
     slot: int  # of the value that it acts on
     key: Any
@@ -105,7 +105,7 @@ class Guard:
 
     def __init__(
         self,
-        steps: Sequence[Step],
+        steps: Sequence[GuardStep],
         argument_count: int,
         keywords: Sequence[str],
         operand_slots: Sequence[int],
@@ -164,7 +164,7 @@ class Guard:
         return expressions
 
     def _evaluate(
-        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], steps: Sequence[Step] | None = None
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], steps: Sequence[GuardStep] | None = None
     ) -> tuple[Tensor, ...] | None:
         if len(args) != self.argument_count or tuple(kwargs) != self.keywords:
             return None
@@ -174,7 +174,7 @@ class Guard:
         return tuple(slots[slot] for slot in self.operand_slots)
 
 
-def _first_failure(steps: Sequence[Step], slots: list[Any]) -> int | None:
+def _first_failure(steps: Sequence[GuardStep], slots: list[Any]) -> int | None:
     """Runs the steps, adding to `slots`, and gives the index of the first that fails or raises."""
     for index, (action, slot, key) in enumerate(steps):
         try:
@@ -204,6 +204,6 @@ def _brief(value: Any) -> str:
     return repr(value) if kind in _PLAIN else f"<{kind.__name__}>"
 
 
-def _same_step(a: Step, b: Step) -> bool:
+def _same_step(a: GuardStep, b: GuardStep) -> bool:
     by_identity = a.action in (Read.CONSTANT, Check.IS)
     return a[:2] == b[:2] and (a.key is b.key if by_identity else same(a.key, b.key))

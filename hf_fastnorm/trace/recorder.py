@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
-from .guard import MISSING, READS, Check, Guard, Read, Step
+from .guard import MISSING, READS, Check, Guard, GuardStep, Read
 
 _ALL = -1
 _IS, _TYPE_IS = Check.IS, Check.TYPE_IS
 _TABLES = {"_parameters", "_buffers", "_modules"}  # what a module keeps in these, its user knows as attributes
-_new_step = partial(tuple.__new__, Step)  # a whole model takes tens of thousands
+_new_step = partial(tuple.__new__, GuardStep)  # a whole model takes tens of thousands
 
 
 class Source:
@@ -32,7 +32,7 @@ class Source:
 
 class Recorder:
     def __init__(self, argument_count: int, keywords: tuple[str, ...]) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[GuardStep] = []
         self._argument_count, self._keywords = argument_count, keywords
         self._slot_count = 1 + argument_count + len(keywords)
         self._sources: dict[tuple[Read, int, Hashable], Source] = {}
@@ -97,7 +97,7 @@ class Recorder:
     def require_apart(self, a: Source, b: Source) -> None:
         if (a.slot, b.slot) not in self._apart:
             self._apart.add((a.slot, b.slot))
-            self.steps.append(Step(Check.IS_NOT_SLOT, a.slot, b.slot))
+            self.steps.append(GuardStep(Check.IS_NOT_SLOT, a.slot, b.slot))
 
     def pin(self, source: Source) -> Any:
         """Requires this very object, and returns it. The guard keeps it alive."""

@@ -22,7 +22,7 @@ triton = pytest.importorskip("triton")
 
 @pytest.fixture
 def ptx_of(monkeypatch):
-    """Launches a task with a stand-in for the driver, and gives the PTX of its first job."""
+    """Launches a task with a fake for the driver, and gives the PTX of its first job."""
     from triton.backends.compiler import GPUTarget
 
     driver = SimpleNamespace(

@@ -10,7 +10,7 @@ from support import small_model
 
 from hf_fastnorm import report
 from hf_fastnorm.bench import decoding, results, traffic
-from hf_fastnorm.bench.jobs import JOBS, Request
+from hf_fastnorm.bench.jobs import JOBS, Batch
 from hf_fastnorm.cli import main
 
 
@@ -24,7 +24,7 @@ def tiny(job, device):
 def test_a_job_notices_other_bits_and_ours_has_stocks(job, device):
     if job == "lora":
         pytest.importorskip("peft")
-    requests = [Request([min(each, 20) for each in lengths], 3) for lengths, _ in JOBS[job].draw(random.Random(0), 2)]
+    requests = [Batch([min(each, 20) for each in lengths], 3) for lengths, _ in JOBS[job].draw(random.Random(0), 2)]
     models = {name: tiny(job, device) for name in ("stock", "ours", "other")}
     with torch.no_grad():
         models["other"].get_input_embeddings().weight.mul_(1.01)
@@ -48,7 +48,7 @@ def test_the_compiled_peer_runs_compiled_code(job, monkeypatch):
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda function, **_: compile_with(function, backend=backend))
-    digests = traffic.Contender("torch.compile", job, tiny(job, "cpu")).take_turn([Request([5, 7], 3)] * 2)[1]
+    digests = traffic.Contender("torch.compile", job, tiny(job, "cpu")).take_turn([Batch([5, 7], 3)] * 2)[1]
     assert graphs and digests[0] == digests[1]
 
 

@@ -72,7 +72,7 @@ def test_rms_norm_without_a_weight(device, dtype, no_grad):
 
 def test_one_trace_serves_every_eps_and_scale(device, no_grad):
     x, residual, weight = randn(3, 88, device=device), randn(3, 88, device=device), randn(88, device=device)
-    with mock.patch.object(plans, "trace", wraps=plans.trace) as trace:
+    with mock.patch.object(plans, "decompose", wraps=plans.decompose) as trace:
         for eps, scale in ((1e-5, 0.3), (0.5, 1.0), (0.0, -2.0), (2.0, 0.5)):
             norm, total = with_weight(serving.RMSNorm(88, eps), weight), x * scale + residual
             with served_by(device):

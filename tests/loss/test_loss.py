@@ -37,7 +37,9 @@ def eager_log_probs(logits, target):
 
 def unwidened(logits, target, **options):
     """As masked and sequence-to-sequence models call it."""
-    return loss.cross_entropy(logits, target, -100, options["reduction"], False, loss.Tally(Options(), direct.calls))
+    return loss.cross_entropy(
+        logits, target, -100, options["reduction"], False, loss.LossTally(Options(), direct.calls)
+    )
 
 
 def way(device, width=WIDE):

@@ -21,7 +21,7 @@ from transformers import AutoConfig, Trainer, TrainingArguments
 from transformers.loss import loss_utils
 
 from hf_fastnorm import patch_model, report, unpatch_model
-from hf_fastnorm.loss import Tally
+from hf_fastnorm.loss import LossTally
 from hf_fastnorm.patching.losses import call_loss
 from hf_fastnorm.runtime.planner import Options
 
@@ -289,7 +289,7 @@ def test_a_loss_function_that_does_more_with_the_logits_gets_real_ones():
 
     theirs = type(function)(function.__code__, {"__name__": "transformers.loss.made_up", "F": F, "torch": torch})
     logits, calls = torch.randn(2, 9, 30).bfloat16(), Counter()
-    assert_same(call_loss(theirs, (logits, tokens()), {}, Tally(Options(), calls)), function(logits, tokens()))
+    assert_same(call_loss(theirs, (logits, tokens()), {}, LossTally(Options(), calls)), function(logits, tokens()))
     assert calls == {"original code: it is not a cross-entropy of the logits themselves": 1}
 
 

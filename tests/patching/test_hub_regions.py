@@ -1,4 +1,4 @@
-"""Hub kernels on rotary functions and activations, through the real `kernels` library and local stand-ins."""
+"""Hub kernels on rotary functions and activations, through the real `kernels` library and local fakes."""
 
 import copy
 import pickle

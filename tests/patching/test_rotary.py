@@ -127,7 +127,7 @@ def test_one_module_serves_all_sizes(device):
 def test_new_lengths_need_no_new_trace(no_grad, monkeypatch):
     original, patched = rotating()
     patched(*rotary_inputs(1, 100))
-    monkeypatch.delattr("hf_fastnorm.program.trace.Trace")
+    monkeypatch.delattr("hf_fastnorm.program.decomposition.Decomposition")
     for length in range(7, 81):
         inputs = rotary_inputs(1, length)
         assert_same(patched(*inputs), original(*inputs))

@@ -1,4 +1,4 @@
-"""Where a trace is cut, and which graphs are kept. A stand-in for CUDA graphs lets this run without a GPU."""
+"""Where a trace is cut, and which graphs are kept. A fake for CUDA graphs lets this run without a GPU."""
 
 import weakref
 

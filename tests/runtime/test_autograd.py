@@ -142,6 +142,6 @@ def test_probes_that_autograd_will_not_need_keep_no_memory(no_grad):
     norm = patch_model(LlamaRMSNorm(WIDTH))
     norm(randn(9, WIDTH))
     assert all_calls(norm) == {"cpu": 1}
-    traces = patch_of(norm).regions["forward"]._recent[0]._traces.values()
-    probes = [probe for traced in traces if not traced.nodes for probe in traced.trace.tracer.probes]
+    traces = patch_of(norm).regions["forward"]._recent[0]._decompositions.values()
+    probes = [probe for traced in traces if not traced.nodes for probe in traced.operators.log.probes]
     assert probes and not any(probe.untyped_storage().nbytes() for probe in probes)

@@ -41,7 +41,7 @@ class Norm(nn.Module):
 
 @pytest.fixture
 def warm(device, no_grad):
-    """A stock norm, a patched one that has a shortcut, and the input that it is for."""
+    """A stock norm, a patched one that has an inline cache, and the input that it is for."""
     stock, patched = with_patched_copy(randomise_norms(Norm()).to(device))
     x = randn(4, 64, device=device)
     patched(x)
@@ -55,7 +55,7 @@ def test_repeated_calls_take_it_and_are_counted(model_type, device, monkeypatch,
     ids = tokens(device)
     patched(ids)
     first = all_calls(patched)
-    monkeypatch.delattr(Region, "call_the_long_way")
+    monkeypatch.delattr(Region, "slow_path")
     assert_same(patched(ids + 1)[0], stock(ids + 1)[0])
     assert all_calls(patched) == first + first and all(label.startswith(device) for label in first)
 
@@ -63,12 +63,12 @@ def test_repeated_calls_take_it_and_are_counted(model_type, device, monkeypatch,
 def test_only_the_first_layer_meets_new_shapes(device, monkeypatch, no_grad):
     stock, patched = with_patched_copy(small_model("qwen3", torch.bfloat16, device))
     patched(tokens(device, length=2))
-    long_way, call = set(), Region.call_the_long_way
-    monkeypatch.setattr(Region, "call_the_long_way", lambda region, *rest: long_way.add(region) or call(region, *rest))
+    slow_calls, call = set(), Region.slow_path
+    monkeypatch.setattr(Region, "slow_path", lambda region, *rest: slow_calls.add(region) or call(region, *rest))
     for length in (3, 1, 4, 5, 1, 6, 3):
         assert_same(*(model(tokens(device, length=length)).logits for model in (patched, stock)))
     patches = filter(None, map(patch_of, patched.model.layers[0].modules()))
-    assert long_way and long_way <= {region for patch in patches for region in patch.regions.values()}
+    assert slow_calls and slow_calls <= {region for patch in patches for region in patch.regions.values()}
     assert_on_kernels(patched, device)
 
 
@@ -76,7 +76,7 @@ def test_other_options_and_settings_have_their_own(warm, device):
     stock, patched, x = warm
     invariant, wider = patch_model(copy.deepcopy(stock), numerics="batch_invariant"), copy.deepcopy(patched)
     invariant(x)
-    assert patch_of(invariant).regions["forward"].shortcut is not patch_of(patched).regions["forward"].shortcut
+    assert patch_of(invariant).regions["forward"].inline_cache is not patch_of(patched).regions["forward"].inline_cache
     wider.eps = 0.5
     for eps, norm in [(0.5, wider), (1e-6, patched)] * 2:
         stock.eps = eps
@@ -218,13 +218,13 @@ def test_tensors_without_sizes_or_strides_do_not_abort(extension):
 def test_without_torchs_tensor_guards_calls_still_match(gradients, device, monkeypatch):
     monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
     stock, patched = with_patched_copy(randomise_norms(type("Unshared", (Norm,), {})()).to(device))
-    x, long_way, call = randn(4, 64, device=device), [], Region.call_the_long_way
-    monkeypatch.setattr(Region, "call_the_long_way", lambda *args: long_way.append(None) or call(*args))
+    x, slow_calls, call = randn(4, 64, device=device), [], Region.slow_path
+    monkeypatch.setattr(Region, "slow_path", lambda *args: slow_calls.append(None) or call(*args))
     with torch.set_grad_enabled(gradients):
         for number, each in enumerate((x, x[:3], x[None], x.repeat(1, 2)[:, :64]), start=1):
             for _ in range(3):
                 assert_same(patched(each), stock(each))
-            assert len(long_way) == number
+            assert len(slow_calls) == number
     assert all_calls(patched) == {device: 12}
     matches = matcher([x])
     assert matches(x + 1) and not any(

@@ -299,12 +299,12 @@ def test_a_setting_that_changes_at_every_call(monkeypatch, no_grad):
 def test_what_is_kept_for_each_epsilon_is_bounded(no_grad):
     _, norm = norm_computing("rms(self, x, self.eps)")
     plans, twin = [], patch_model(copy.deepcopy(norm))  # which keeps what like norms share alive
-    for step in range(1, 2 * region.MOST_IN_A_POOL):
+    for step in range(1, 2 * region.MAX_IN_A_POOL):
         norm.eps = step / 1000
         patch_model(norm)(randn(3, WIDTH))
         plans.append(weakref.ref(patch_of(norm).regions["forward"]._recent[0]))
     gc.collect()
-    assert sum(each() is not None for each in plans) == region.MOST_IN_A_POOL and patch_of(twin)
+    assert sum(each() is not None for each in plans) == region.MAX_IN_A_POOL and patch_of(twin)
 
 
 def test_a_gated_norm_that_makes_its_activation_at_each_call(no_grad):

@@ -7,20 +7,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hf_fastnorm.trace.guard import MISSING, Check, Guard, Read, Step
+from hf_fastnorm.trace.guard import MISSING, Check, Guard, GuardStep, Read
 
 
 def norm_guard():
     steps = [
-        Step(Read.ATTRIBUTE, 1, "options"),
-        Step(Read.ITEM, 3, "eps"),
-        Step(Check.SAME, 4, 1e-6),
-        Step(Read.ATTRIBUTE, 1, "hook"),
-        Step(Check.IS, 5, MISSING),
-        Step(Check.TYPE_IS, 2, torch.Tensor),
-        Step(Check.IS_NOT_SLOT, 2, 1),
-        Step(Read.ASK, 0, torch.get_default_dtype),
-        Step(Check.IS, 6, torch.float32),
+        GuardStep(Read.ATTRIBUTE, 1, "options"),
+        GuardStep(Read.ITEM, 3, "eps"),
+        GuardStep(Check.SAME, 4, 1e-6),
+        GuardStep(Read.ATTRIBUTE, 1, "hook"),
+        GuardStep(Check.IS, 5, MISSING),
+        GuardStep(Check.TYPE_IS, 2, torch.Tensor),
+        GuardStep(Check.IS_NOT_SLOT, 2, 1),
+        GuardStep(Read.ASK, 0, torch.get_default_dtype),
+        GuardStep(Check.IS, 6, torch.float32),
     ]
     return Guard(steps, 1, ["x"], [2])
 
@@ -59,7 +59,7 @@ def test_only_a_steps_own_error_makes_it_fail(ring, evaluator):
         raise TimeoutError
 
     def asking(question):
-        return Guard([Step(Read.ASK, 0, question)], 0, [], []).remembering(())(None, (), {})
+        return Guard([GuardStep(Read.ASK, 0, question)], 0, [], []).remembering(())(None, (), {})
 
     before = signal.signal(signal.SIGUSR1, handler)
     try:

@@ -11,9 +11,9 @@ import torch
 from ... import native
 from ...errors import Declined
 from ...program.program import Program
-from ..interface import MOST_LEVELS, Job, Launch, Pointer, Task, packed
+from ..interface import MAX_LEVELS, Job, Launch, Pointer, Task, packed
 from .assembler import assemble
-from .expressions import Graph
+from .expressions import Dag
 from .expressions import supports as supports
 
 NAME = "cpu"
@@ -54,13 +54,13 @@ class CpuKernel:
     def __init__(self, program: Program, with_gaps: frozenset[int], overwritten: frozenset[int]) -> None:
         if max(slot.width for slot in program.slots) > WIDEST:
             raise Declined(f"rows are wider than {WIDEST}")
-        graph = Graph(program)
+        dag = Dag(program)
         try:
-            self._code = assemble(graph, with_gaps, overwritten)
+            self._code = assemble(dag, with_gaps, overwritten)
         except RecursionError:
             raise Declined("the program has too long a chain of steps") from None
-        self._literals = tuple(graph.literals)
-        self._tables = graph.tables  # launches hold only their addresses: tables.py keeps them for good
+        self._literals = tuple(dag.literals)
+        self._tables = dag.tables  # launches hold only their addresses: tables.py keeps them for good
         self._sizes = tuple(slot.dtype.itemsize for slot in program.slots)
         sums = [step for step in program.steps if step.operation in ("sum", "mean")]
         self.widest_sum = max((program.steps[step.inputs[0]].width for step in sums), default=0)
@@ -71,11 +71,11 @@ class CpuKernel:
         described = []
         for job in jobs:
             addresses += [table.data_ptr() for table in self._tables]
-            strides = [0] * (len(self._tables) * (1 + MOST_LEVELS))
+            strides = [0] * (len(self._tables) * (1 + MAX_LEVELS))
 
             # The interpreter wants the fastest level first, and forms its batches there.
             levels = [level for level in reversed(range(len(job.levels))) if job.levels[level] != 1]
-            unused = MOST_LEVELS - len(levels)
+            unused = MAX_LEVELS - len(levels)
             for operand, size in zip(job.operands, self._sizes, strict=False):
                 pointers.append(Pointer(operand.tensor, len(addresses) * ADDRESS_BYTES, operand.offset * size))
                 addresses.append(0)

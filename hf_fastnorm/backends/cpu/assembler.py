@@ -1,4 +1,4 @@
-"""Orders a graph's loops, finds a place for every value, and packs the instructions (csrc/cpu/instruction.h)."""
+"""Orders a DAG's loops, finds a place for every value, and packs the instructions (csrc/cpu/instruction.h)."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from ...errors import Declined
 from ...program.program import Columns, dtype_name
-from .expressions import WIDE, Expression, Graph, apply
+from .expressions import WIDE, Dag, Expression, apply
 from .selector import Selector, loop_width, loops
 
-SCRATCH, CONSTANTS, FIRST_TABLE, MOST_BASES = 0, 1, 2, 64
-MOST_OPERANDS = 6
+SCRATCH, CONSTANTS, FIRST_TABLE, MAX_BASES = 0, 1, 2, 64
+MAX_OPERANDS = 6
 CACHE_LINE = 64
 BATCH_BYTES = 16384  # what a batch of rows may touch: half of a small first-level cache
-MOST_BATCH_ROWS = 64
+MAX_BATCH_ROWS = 64
 MOMENTS_ROWS = 4  # so many go through their loop side by side
 
 
@@ -31,7 +31,7 @@ class Buffer:
     offset: int = 0
 
     def bytes_for(self, rows: int) -> int:
-        rows = MOST_BATCH_ROWS if self.by_columns else 1 if self.shared else rows
+        rows = MAX_BATCH_ROWS if self.by_columns else 1 if self.shared else rows
         lines = -(-self.size * self.width * rows // CACHE_LINE)
         return (lines | 1) * CACHE_LINE  # an odd number, or buffers would compete for the same sets of the cache
 
@@ -65,18 +65,18 @@ class Code(NamedTuple):
     instructions: bytes
 
 
-def assemble(graph: Graph, with_gaps: frozenset[int], overwritten: frozenset[int]) -> Code:
+def assemble(dag: Dag, with_gaps: frozenset[int], overwritten: frozenset[int]) -> Code:
     """`with_gaps` are the slots whose columns are not adjacent, `overwritten` those that may be a result's memory."""
-    first_slot = FIRST_TABLE + len(graph.tables)
-    if first_slot + len(graph.program.slots) > MOST_BASES:
+    first_slot = FIRST_TABLE + len(dag.tables)
+    if first_slot + len(dag.program.slots) > MAX_BASES:
         raise Declined("the program has too many tensors")
-    listing = Listing(graph, with_gaps, overwritten)
+    listing = Listing(dag, with_gaps, overwritten)
     instructions = listing.shared + listing.unshared
 
-    slots = graph.program.slots
+    slots = dag.program.slots
     tensor_bytes = sum(slot.width * slot.dtype.itemsize for slot in slots if not slot.shared)
-    row_bytes = tensor_bytes + _allocate(listing.unshared, MOST_BATCH_ROWS) // MOST_BATCH_ROWS
-    rows = min(max(BATCH_BYTES // max(row_bytes, 1), 1), MOST_BATCH_ROWS)
+    row_bytes = tensor_bytes + _allocate(listing.unshared, MAX_BATCH_ROWS) // MAX_BATCH_ROWS
+    rows = min(max(BATCH_BYTES // max(row_bytes, 1), 1), MAX_BATCH_ROWS)
     if any(each.loop.startswith("moments") for each in instructions):
         rows = max(rows // MOMENTS_ROWS, 1) * MOMENTS_ROWS
 
@@ -87,15 +87,15 @@ def assemble(graph: Graph, with_gaps: frozenset[int], overwritten: frozenset[int
 class Listing:
     """The instructions: first those that give the same for all rows, then the others."""
 
-    def __init__(self, graph: Graph, with_gaps: frozenset[int], overwritten: frozenset[int]) -> None:
+    def __init__(self, dag: Dag, with_gaps: frozenset[int], overwritten: frozenset[int]) -> None:
         self.shared: list[Instruction] = []
         self.unshared: list[Instruction] = []
-        self._graph, self._with_gaps, self._overwritten = graph, with_gaps, overwritten
+        self._dag, self._with_gaps, self._overwritten = dag, with_gaps, overwritten
         self._places: dict[Expression, Place] = {}
 
-        slots = graph.program.slots
+        slots = dag.program.slots
         stores = []
-        for value, columns in graph.stores:
+        for value, columns in dag.stores:
             dtype = slots[columns.slot].dtype
             if not dtype.is_floating_point and value.dtype != dtype:
                 raise Declined(f"there are no CPU kernels for {dtype_name(dtype)} results")
@@ -118,7 +118,7 @@ class Listing:
         return Part(place, 0) if isinstance(place, Buffer) and value.width < columns.count else place
 
     def _write_directly(self, source: Place, columns: Columns) -> bool:
-        program = self._graph.program
+        program = self._dag.program
         if not isinstance(source, Buffer) or source.shared or source.columns or self._has_gaps(columns):
             return False
         if columns.slot >= len(program.inputs) + len(program.results):  # a statistic's slot may be left off
@@ -140,7 +140,7 @@ class Listing:
         self.unshared.sort(key=lambda each: depths[each.result])
 
     def _copied(self, columns: Columns, source: Place) -> Instruction:
-        size = self._graph.program.slots[columns.slot].dtype.itemsize
+        size = self._dag.program.slots[columns.slot].dtype.itemsize
         return Instruction(f"copy:{size}", columns.count, columns, (source,))
 
     def _interleaved(self, odd: Columns, source: Place, left: dict[Columns, Place]) -> Instruction | None:
@@ -169,7 +169,7 @@ class Listing:
                 return value.columns
             return self._emit(value, f"copy:{value.dtype.itemsize}", value.columns)
         if value.operation in ("literal", "constant"):
-            first = len(self._graph.literals) if value.operation == "constant" else 0
+            first = len(self._dag.literals) if value.operation == "constant" else 0
             return Fixed(CONSTANTS, (first + value.number) * WIDE.itemsize)
         if value.operation == "part":
             moments = self._place(value.inputs[0])
@@ -221,7 +221,7 @@ def _pack(instruction: Instruction, first_slot: int) -> bytes:
     fields = [loops()[instruction.loop], instruction.width]
     for place in (instruction.result, *instruction.inputs):
         fields += _operand(place, first_slot)
-    fields += [0] * 4 * (MOST_OPERANDS - len(instruction.inputs))
+    fields += [0] * 4 * (MAX_OPERANDS - len(instruction.inputs))
     return struct.pack(f"{len(fields)}q", *fields)
 
 
@@ -236,7 +236,7 @@ def _operand(place: Place, first_slot: int) -> tuple[int, int, int, int]:
     if place.columns:
         return _operand(place.columns, first_slot)
     if place.by_columns:
-        stride, pitch = place.size * MOST_BATCH_ROWS, place.size
+        stride, pitch = place.size * MAX_BATCH_ROWS, place.size
     else:
         stride, pitch = place.size, place.size * place.width
     return SCRATCH, place.offset, stride, 0 if place.shared else pitch

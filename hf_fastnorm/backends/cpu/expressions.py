@@ -40,7 +40,7 @@ def rounded(value: Expression, dtype: torch.dtype) -> Expression:
     return value if dtype in (WIDE, value.dtype) else apply("cast", value, dtype=dtype)
 
 
-class Graph:
+class Dag:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.literals: list[float] = []
@@ -93,15 +93,15 @@ class Graph:
 
 
 class Rule(NamedTuple):
-    rewrite: Callable[..., Expression]  # takes the graph, the step and its inputs. The result is then rounded.
+    rewrite: Callable[..., Expression]  # takes the DAG, the step and its inputs. The result is then rounded.
     dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
 
 
-def _itself(graph: Graph, step: Step, *inputs: Expression) -> Expression:
+def _itself(dag: Dag, step: Step, *inputs: Expression) -> Expression:
     return apply(step.operation, *inputs)
 
 
-def _multiply(graph: Graph, step: Step, a: Expression, b: Expression) -> Expression:
+def _multiply(dag: Dag, step: Step, a: Expression, b: Expression) -> Expression:
     return apply("square", a) if a is b else apply("mul", a, b)
 
 
@@ -110,26 +110,26 @@ def _clamp(step: Step, x: Expression, low: Expression | None, high: Expression |
     return x if high is None else apply("clamp_max", x, rounded(high, step.dtype))
 
 
-def _leaky(graph: Graph, value: Expression, x: Expression, slope: Expression) -> Expression:
-    return apply("where", apply("less", graph.literal(0), x), value, apply("mul", value, slope))
+def _leaky(dag: Dag, value: Expression, x: Expression, slope: Expression) -> Expression:
+    return apply("where", apply("less", dag.literal(0), x), value, apply("mul", value, slope))
 
 
-def _threshold_backward(graph: Graph, step: Step, grad: Expression, x: Expression, threshold: Expression) -> Expression:
-    return apply("where", apply("less_equal", x, threshold), graph.literal(0), grad)
+def _threshold_backward(dag: Dag, step: Step, grad: Expression, x: Expression, threshold: Expression) -> Expression:
+    return apply("where", apply("less_equal", x, threshold), dag.literal(0), grad)
 
 
-def _look_up(graph: Graph, step: Step, x: Expression) -> Expression:
+def _look_up(dag: Dag, step: Step, x: Expression) -> Expression:
     results = table(step.operation, step.dtype)
     assert results is not None
-    graph.tables.append(results)
-    return Expression("look_up", (rounded(x, step.dtype),), step.dtype, x.width, x.shared, number=len(graph.tables) - 1)
+    dag.tables.append(results)
+    return Expression("look_up", (rounded(x, step.dtype),), step.dtype, x.width, x.shared, number=len(dag.tables) - 1)
 
 
 def _layer_norm(
-    graph: Graph, step: Step, x: Expression, mean: Expression, rstd: Expression, eps: Expression, *given: Expression
+    dag: Dag, step: Step, x: Expression, mean: Expression, rstd: Expression, eps: Expression, *given: Expression
 ) -> Expression:
-    weight, bias = (*given, *map(graph.literal, (1, 0)[len(given) :]))
-    if graph.dtype_of_first(step) == WIDE:
+    weight, bias = (*given, *map(dag.literal, (1, 0)[len(given) :]))
+    if dag.dtype_of_first(step) == WIDE:
         standardised = apply("mul", apply("sub", x, mean), rstd)
     else:
         standardised = apply("multiply_add", x, rstd, apply("mul", apply("neg", rstd), mean))
@@ -143,7 +143,7 @@ _CLAMPED = FLOAT_DTYPES if platform.machine().lower() in ("x86_64", "amd64") els
 _LOOKED_UP = Rule(_look_up, HALF_DTYPES)
 
 RULES = {
-    "cast": Rule(lambda graph, step, x: x, _WITH_BOOL),
+    "cast": Rule(lambda dag, step, x: x, _WITH_BOOL),
     "neg": Rule(_itself),
     "abs": Rule(_itself),
     "add": Rule(_itself, _WITH_BOOL),
@@ -154,23 +154,23 @@ RULES = {
     "less_equal": Rule(_itself, _WITH_BOOL),
     "equal": Rule(_itself, _WITH_BOOL),
     "where": Rule(_itself, _WITH_BOOL),
-    "quantise": Rule(lambda graph, step, x: x, tuple(LARGEST_CODE)),
+    "quantise": Rule(lambda dag, step, x: x, tuple(LARGEST_CODE)),
     "sum": Rule(_itself, (WIDE,)),
     "mean": Rule(_itself, (WIDE,)),
     "largest_magnitude": Rule(_itself, (WIDE,)),
-    "layer_mean": Rule(lambda graph, step, x, eps: graph.moment(step, x, eps, 0), (WIDE,)),
-    "layer_rstd": Rule(lambda graph, step, x, eps: graph.moment(step, x, eps, 1), (WIDE,)),
+    "layer_mean": Rule(lambda dag, step, x, eps: dag.moment(step, x, eps, 0), (WIDE,)),
+    "layer_rstd": Rule(lambda dag, step, x, eps: dag.moment(step, x, eps, 1), (WIDE,)),
     "layer_norm": Rule(_layer_norm),
     # No "sqrt": torch takes it from MKL, which does not always round correctly.
     "rsqrt": Rule(_itself, (WIDE,)),  # in 16 bits torch's scalar code rounds twice
-    "reciprocal": Rule(lambda graph, step, x: apply("div", graph.literal(1), x)),
-    "clamp_min": Rule(lambda graph, step, x, low: _clamp(step, x, low, None), _CLAMPED),
-    "clamp_max": Rule(lambda graph, step, x, high: _clamp(step, x, None, high), _CLAMPED),
-    "hardtanh": Rule(lambda graph, step, x, low, high: _clamp(step, x, low, high), _CLAMPED),
-    "relu": Rule(lambda graph, step, x: apply("clamp_min", x, graph.literal(0)), _CLAMPED),
+    "reciprocal": Rule(lambda dag, step, x: apply("div", dag.literal(1), x)),
+    "clamp_min": Rule(lambda dag, step, x, low: _clamp(step, x, low, None), _CLAMPED),
+    "clamp_max": Rule(lambda dag, step, x, high: _clamp(step, x, None, high), _CLAMPED),
+    "hardtanh": Rule(lambda dag, step, x, low, high: _clamp(step, x, low, high), _CLAMPED),
+    "relu": Rule(lambda dag, step, x: apply("clamp_min", x, dag.literal(0)), _CLAMPED),
     "threshold_backward": Rule(_threshold_backward),
-    "leaky_relu": Rule(lambda graph, step, x, slope: _leaky(graph, x, x, slope)),
-    "leaky_relu_backward": Rule(lambda graph, step, grad, x, slope: _leaky(graph, grad, x, slope)),
+    "leaky_relu": Rule(lambda dag, step, x, slope: _leaky(dag, x, x, slope)),
+    "leaky_relu_backward": Rule(lambda dag, step, grad, x, slope: _leaky(dag, grad, x, slope)),
     "exp": _LOOKED_UP,
     "expm1": _LOOKED_UP,
     "erf": _LOOKED_UP,

@@ -1,4 +1,4 @@
-"""Covers a graph of values with the extension's loops, in as few passes over a row as it can find.
+"""Covers a DAG of values with the extension's loops, in as few passes over a row as it can find.
 
 A loop is named by what it computes: "mul:bfloat16(square:float32(float32),single)" takes a row of float32 and one
 float32 for the whole row. Where no loop fits, inputs are first cast to float32, for which there always is one.
@@ -43,7 +43,7 @@ class Form(NamedTuple):
 
 
 class Selector:
-    """Rewrites the graph under `roots` as it goes."""
+    """Rewrites the DAG under `roots` as it goes."""
 
     def __init__(self, roots: list[Expression]) -> None:
         self._uses = Counter(roots)

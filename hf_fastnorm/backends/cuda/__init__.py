@@ -15,7 +15,7 @@ from .arguments import NO_CHAINS, Chains, Packer
 from .blueprint import blueprint_of
 from .coverage import column_sum_of, supports
 from .formulas import formulas_for
-from .launch import Function
+from .launch import LoadedKernel
 from .order import mean_factor
 from .printer import ENTRY_POINT, Blueprint, source
 from .shapes import with_tables_cached
@@ -25,7 +25,7 @@ __all__ = ["NAME", "build", "missing", "serves", "supports"]
 NAME = "cuda"
 
 FIRST_WITH_INT8 = (7, 2)  # the compute capability that brought `cvt.pack.sat`
-MOST_SPILLED_BYTES = 16
+MAX_SPILLED_BYTES = 16
 
 
 def missing() -> str | None:
@@ -88,10 +88,10 @@ class InTurn:
         return lambda *tensors: first(*tensors) and second(*tensors)
 
 
-def _compiled(blueprint: Blueprint, device: torch.device) -> Function:
+def _compiled(blueprint: Blueprint, device: torch.device) -> LoadedKernel:
     blueprint = blueprint._replace(formulas=formulas_for(blueprint.program, device))
     # The shape caps the registers by an estimate, which a long program can exceed.
-    while (function := _function(source(blueprint), device)).spilled_bytes > MOST_SPILLED_BYTES:
+    while (function := _function(source(blueprint), device)).spilled_bytes > MAX_SPILLED_BYTES:
         if blueprint.shape.least_blocks <= 1:
             break
         blueprint = blueprint._replace(
@@ -101,8 +101,8 @@ def _compiled(blueprint: Blueprint, device: torch.device) -> Function:
 
 
 @cache
-def _function(text: str, device: torch.device) -> Function:
-    return Function.load(nvrtc.cubin(text, nvrtc.architecture(device)), ENTRY_POINT, device.index)
+def _function(text: str, device: torch.device) -> LoadedKernel:
+    return LoadedKernel.load(nvrtc.cubin(text, nvrtc.architecture(device)), ENTRY_POINT, device.index)
 
 
 _kernel, _in_turn = cache(CudaKernel), cache(InTurn)

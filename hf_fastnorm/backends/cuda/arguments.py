@@ -11,11 +11,11 @@ from typing import NamedTuple
 from ...program.program import Program, Slot
 from ..interface import VECTOR_BYTES, Job, Operand, Pointer, Task
 
-MOST_LAYOUTS = 256  # that are remembered
+MAX_LAYOUTS = 256  # that are remembered
 NEAR = 2**32 - 2**16  # counts below this fit in 32 bits, with room for a block's surplus threads
 
 
-class Layout(NamedTuple):
+class ArgumentLayout(NamedTuple):
     jobs: int
     levels: int
     # For each input and result: all its rows start on a multiple of so many bytes. 0 if its columns have gaps.
@@ -38,17 +38,17 @@ class Chains(NamedTuple):
 NO_CHAINS = Chains(0, 0)
 
 
-def layout_of(task: Task) -> Layout:
+def layout_of(task: Task) -> ArgumentLayout:
     # A new length mostly changes only the levels' sizes.
     outlines = tuple([(job.operands, tuple([count > 1 for count in job.levels])) for job in task.jobs])
     layout, widest = _layout(task.program, outlines, task.aligned)
     return layout._replace(far=True) if max([job.rows for job in task.jobs]) * widest >= NEAR else layout
 
 
-@lru_cache(MOST_LAYOUTS)
+@lru_cache(MAX_LAYOUTS)
 def _layout(
     program: Program, outlines: tuple[tuple[tuple[Operand, ...], tuple[bool, ...]], ...], aligned: bool
-) -> tuple[Layout, int]:
+) -> tuple[ArgumentLayout, int]:
     """For jobs of few rows, with these operands and these levels in use. Also the widest slot's width."""
     alignments, longest, slots = [], 0, program.inputs + program.results
     for index, slot in enumerate(slots):
@@ -64,14 +64,14 @@ def _layout(
                 alignment = math.gcd(alignment, math.gcd(offset, *compress(row_strides, in_use)) * size)
         alignments.append(alignment)
     levels = max(len(in_use) for _, in_use in outlines)
-    layout = Layout(len(outlines), levels, tuple(alignments), aligned, longest >= NEAR)
+    layout = ArgumentLayout(len(outlines), levels, tuple(alignments), aligned, longest >= NEAR)
     return layout, max(slot.width for slot in slots)
 
 
 class Packer:
     """Makes `Arguments` of csrc/cuda/row.cuh."""
 
-    def __init__(self, program: Program, layout: Layout) -> None:
+    def __init__(self, program: Program, layout: ArgumentLayout) -> None:
         self._layout, self._slots, self._constants = layout, program.slots, program.constant_count
         slots = len(self._slots)
         strides = layout.levels * slots + (slots if layout.reads_column_strides else 1)
@@ -79,8 +79,8 @@ class Packer:
         self._job = struct.Struct(
             f"{8 * slots}x{strides}{index}2If{max(self._constants, 1)}f{3 * layout.levels + 2}I0P"
         )
-        self._strides = lru_cache(MOST_LAYOUTS)(self._find_strides)
-        self.pointers = lru_cache(MOST_LAYOUTS)(self._find_pointers)
+        self._strides = lru_cache(MAX_LAYOUTS)(self._find_strides)
+        self.pointers = lru_cache(MAX_LAYOUTS)(self._find_pointers)
 
     def pack(self, job: Job, blocks: int, mean_factor: float, chains: Chains = NO_CHAINS) -> bytes:
         """One job's part, with null pointers."""

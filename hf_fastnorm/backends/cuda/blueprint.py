@@ -12,13 +12,13 @@ import torch
 from ...errors import Declined
 from ...program.program import HALF_DTYPES, Program
 from ..interface import VECTOR_BYTES, Task
-from .arguments import Layout, layout_of
+from .arguments import ArgumentLayout, layout_of
 from .coverage import column_sum_of, may_race, measured, require_covered
 from .order import MANY_ROWS, Order, order_of
 from .printer import PAIRED, Blueprint
 from .shapes import FEW_ELEMENTS, FEW_ROWS, Demands, demands_of, flat_shape, row_shape
 
-MOST_ROWS = 2**31 - 1
+MAX_ROWS = 2**31 - 1
 NO_ORDER = Order(1, 1, 1)
 
 
@@ -33,7 +33,7 @@ def blueprint_of(task: Task) -> Blueprint | None:
     """None if the two jobs cannot share a kernel. Raises `Declined`."""
     facts = _facts(task.program, task.in_place)
     rows = sum(job.rows for job in task.jobs)
-    if rows > MOST_ROWS or rows * facts.demands.width > MOST_ROWS << 7:
+    if rows > MAX_ROWS or rows * facts.demands.width > MAX_ROWS << 7:
         raise Declined("there are more rows than one launch can take")
     narrow = frozenset(each for each in facts.paired_scalars if _is_narrow(task, *each))
     if facts.measured is None:
@@ -80,7 +80,7 @@ def _facts(program: Program, in_place: bool) -> _Facts:
 def _blueprint(
     program: Program,
     facts: _Facts,
-    layout: Layout,
+    layout: ArgumentLayout,
     order: Order,
     few: bool,
     exact: bool,

@@ -21,8 +21,8 @@ from ...program.program import Store
 from ..interface import VECTOR_BYTES, Job, Launch, Operand, Pointer, Task
 from . import nvrtc
 from .arguments import Chains
-from .launch import Function
-from .shapes import Shape
+from .launch import LoadedKernel
+from .shapes import LaunchShape
 
 SUMS_PER_THREAD = 4  # of eager's
 CHAINS_PER_BLOCK = 4 * SUMS_PER_THREAD
@@ -42,7 +42,7 @@ def eager_chains(rows: int, width: int, device: torch.device) -> int:
     return CHAINS_PER_BLOCK * max(filling, -(-rows_per_thread // 256))
 
 
-def chains_of(rows: int, width: int, shape: Shape, device: torch.device) -> Chains:
+def chains_of(rows: int, width: int, shape: LaunchShape, device: torch.device) -> Chains:
     """A place takes all four sums of an eager thread, and stores a quarter as much, if all such places run at once."""
     count = eager_chains(rows, width, device)
     threads = count // SUMS_PER_THREAD * shape.threads / torch.cuda.get_device_properties(device).multi_processor_count
@@ -80,7 +80,11 @@ def _has_eager_order(rows: int, width: int, dtype: torch.dtype, device: torch.de
 
 
 def bind(
-    job: Job, summed: Store, shape: Shape, device: torch.device, bind_chains: Callable[[Sequence[Job], Chains], Launch]
+    job: Job,
+    summed: Store,
+    shape: LaunchShape,
+    device: torch.device,
+    bind_chains: Callable[[Sequence[Job], Chains], Launch],
 ) -> Launch:
     """Both kernels. The first has the running sums in the result's slot, and as its first tensor."""
     slot, width = summed.columns.slot, summed.columns.count
@@ -113,5 +117,5 @@ def _merger(chains: int, parts: int, width: int, offset: int, device: torch.devi
 
 
 @cache
-def _function(quads: int, device: torch.device) -> Function:
-    return Function.load(nvrtc.cubin(source(quads), nvrtc.architecture(device)), "column_sums", device.index)
+def _function(quads: int, device: torch.device) -> LoadedKernel:
+    return LoadedKernel.load(nvrtc.cubin(source(quads), nvrtc.architecture(device)), "column_sums", device.index)

@@ -15,7 +15,7 @@ from . import nvrtc
 from .order import MOMENTS
 from .stages import STATISTICS, pass_of, sources
 
-MOST_PASSES = 6  # each takes shared memory of its own
+MAX_PASSES = 6  # each takes shared memory of its own
 
 
 @cache
@@ -44,8 +44,8 @@ def require_covered(program: Program, in_place: bool) -> None:
         raise Declined("a result holds truth values")
     if any(slot.width >= 2**31 for slot in program.slots):
         raise Declined("a row has more than 2^31 columns")
-    if len({pass_of(program, index) for index in program.statistics}) > MOST_PASSES:
-        raise Declined(f"there are more than {MOST_PASSES} statistics of a row")
+    if len({pass_of(program, index) for index in program.statistics}) > MAX_PASSES:
+        raise Declined(f"there are more than {MAX_PASSES} statistics of a row")
     operations = {step.operation for step in steps}
     if operations & NORMS.keys() and not operations & MOMENTS:
         raise Declined("a norm's statistics are not found by the same kernel")

@@ -67,14 +67,14 @@ def _driver_addresses() -> tuple[int, ...]:
     return tuple(int(checked(driver().cuGetProcAddress(name, LAUNCH_API_VERSION, 0))) for name in names)
 
 
-class Function(NamedTuple):
+class LoadedKernel(NamedTuple):
     in_primary_context: int  # a CUfunction
     in_any_context: int  # a CUkernel
     device_index: int
     overlaps: bool
 
     @classmethod
-    def load(cls, binary: bytes, name: str, device_index: int) -> Function:
+    def load(cls, binary: bytes, name: str, device_index: int) -> LoadedKernel:
         with in_context(primary_context(device_index)):
             library = checked(driver().cuLibraryLoadData(binary, [], [], 0, [], [], 0))
             kernel = checked(driver().cuLibraryGetKernel(library, name.encode()))
@@ -105,7 +105,7 @@ class _PythonLaunch(threading.local):
 
     def __init__(
         self,
-        function: Function,
+        function: LoadedKernel,
         blocks: int,
         block: tuple[int, int],
         arguments: bytes,

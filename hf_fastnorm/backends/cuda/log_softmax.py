@@ -15,13 +15,13 @@ from ...program.program import dtype_name
 from ..interface import VECTOR_BYTES
 from ..selfcheck import CHECKED_ROWS, NOT_FINITE
 from . import nvrtc
-from .launch import Function
+from .launch import LoadedKernel
 
 THREADS = 1024  # as in the kernel
 TURN = 4 * THREADS  # columns of float32 that they take at a time
 # Torch keeps a shorter row in registers or shared memory, and then adds in other orders.
 LEAST_ROW_BYTES = 48 * 1024
-MOST_ROWS = MOST_COLUMNS = 2**30
+MAX_ROWS = MAX_COLUMNS = 2**30
 
 
 def source(logits_dtype: torch.dtype, softmax_dtype: torch.dtype) -> str:
@@ -37,7 +37,7 @@ class Kernels:
     def __init__(self, text: str, device: torch.device) -> None:
         binary = nvrtc.cubin(text, nvrtc.architecture(device))
         self._forward, self._backward = (
-            Function.load(binary, name, device.index)._replace(overlaps=False) for name in ("pick", "pick_backward")
+            LoadedKernel.load(binary, name, device.index)._replace(overlaps=False) for name in ("pick", "pick_backward")
         )
 
     def forward(self, logits: Tensor, targets: Tensor, copy: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -55,7 +55,7 @@ class Kernels:
 
 
 def _launch(
-    function: Function, logits: Tensor, targets: Tensor, statistics: Tensor, picked: Tensor, written: int
+    function: LoadedKernel, logits: Tensor, targets: Tensor, statistics: Tensor, picked: Tensor, written: int
 ) -> None:
     addresses = address_of(logits), targets.data_ptr(), statistics.data_ptr(), picked.data_ptr(), written
     if logits.is_contiguous():
@@ -87,7 +87,7 @@ def can_read(logits: Tensor) -> bool:
 def kernels_for(logits: Tensor, softmax_dtype: torch.dtype) -> Kernels:
     """Raises `Declined`."""
     width = logits.shape[-1]
-    if width * softmax_dtype.itemsize < LEAST_ROW_BYTES or width > MOST_COLUMNS or logits.numel() > MOST_ROWS * width:
+    if width * softmax_dtype.itemsize < LEAST_ROW_BYTES or width > MAX_COLUMNS or logits.numel() > MAX_ROWS * width:
         raise Declined("torch has another kernel for rows of this width")
     if not can_read(logits):
         raise Declined("the rows are not aligned")

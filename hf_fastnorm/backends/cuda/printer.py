@@ -10,11 +10,11 @@ import torch
 
 from ...program.program import Columns, Program, Store, dtype_name
 from ..interface import VECTOR_BYTES
-from .arguments import Layout
+from .arguments import ArgumentLayout
 from .coverage import column_sum_of
 from .formulas import Formulas
 from .order import Order
-from .shapes import WARP, Shape
+from .shapes import WARP, LaunchShape
 from .stages import STATISTICS, Pass, Stage, needed, pass_of, stages_of
 
 ENTRY_POINT = "fastnorm_program"
@@ -26,8 +26,8 @@ class Blueprint(NamedTuple):
     """All that a kernel's code depends on."""
 
     program: Program
-    layout: Layout
-    shape: Shape
+    layout: ArgumentLayout
+    shape: LaunchShape
     order: Order
     measured_width: int  # of the rows that are summed in that order
     exact: bool

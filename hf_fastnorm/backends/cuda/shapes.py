@@ -21,12 +21,12 @@ FEW_ROWS = 256  # up to here a launch is bound by latency, so each row gets all 
 FEW_ELEMENTS = 1 << 20  # the same, where the rows are not reduced
 WIDEST_STAGED = 8192  # 32 KB of shared memory
 PREFETCHED_BYTES = 8 << 20
-REGISTERS, MOST_THREADS = 65536, 2048  # of a multiprocessor
+REGISTERS, MAX_THREADS = 65536, 2048  # of a multiprocessor
 FLAT_BYTES = 32  # that a thread has in flight
 MANY_TABLES = 4
 
 
-class Shape(NamedTuple):
+class LaunchShape(NamedTuple):
     vector: int  # columns that a thread moves at a time
     threads: int  # for each row
     rows_per_block: int = 1
@@ -89,7 +89,7 @@ def demands_of(program: Program) -> Demands:
     )
 
 
-def flat_shape(demands: Demands, few: bool) -> Shape:
+def flat_shape(demands: Demands, few: bool) -> LaunchShape:
     """For programs without statistics."""
     vector = demands.paired_vector
     # SiLU of 32 x 14336 takes 1.4 µs against 1.8 with 8 columns, and rotary at width 80 reaches 100% against 81%.
@@ -103,7 +103,7 @@ def flat_shape(demands: Demands, few: bool) -> Shape:
         threads //= 2
     # An H200 cannot start smaller blocks of short vectors fast enough: 100% against 84%.
     block = 128 if few or vector == 8 else 256
-    return Shape(vector, threads, early_weights=True, least_blocks=0, flat_block=block)
+    return LaunchShape(vector, threads, early_weights=True, least_blocks=0, flat_block=block)
 
 
 def with_tables_cached(job: Job) -> Job:
@@ -120,12 +120,12 @@ def with_tables_cached(job: Job) -> Job:
     return Job(reordered(job.levels), operands, job.constants)
 
 
-def row_shape(demands: Demands, order: Order, few: bool, aligned: bool, levels: int, may_hold: bool) -> Shape:
+def row_shape(demands: Demands, order: Order, few: bool, aligned: bool, levels: int, may_hold: bool) -> LaunchShape:
     vector = min(demands.vector, order.round_width)
     if vector < order.lane_vector:  # ragged rows: one thread for each of eager's lanes
         if demands.finds_moments:
             raise Declined("a piece of a row that torch normalises in quads is not whole quads")
-        return Shape(1, order.lanes * order.groups, resident=False)
+        return LaunchShape(1, order.lanes * order.groups, resident=False)
     few = few and not demands.sums_columns
     vector, threads = (_for_latency if few else _for_bandwidth)(demands, order, vector)
 
@@ -133,18 +133,18 @@ def row_shape(demands: Demands, order: Order, few: bool, aligned: bool, levels: 
     registers = _registers(demands, threads, steps * vector) + 8 * (levels > 1 and not demands.sums_columns)
     if not may_hold or steps > 32 or registers > min(192, REGISTERS // threads):
         threads = order.round_width // vector
-        return Shape(vector, threads, max(1, WARP // threads), resident=False)
+        return LaunchShape(vector, threads, max(1, WARP // threads), resident=False)
     if few:
-        return Shape(vector, threads, max(1, WARP // threads), early_weights=steps <= 8)
+        return LaunchShape(vector, threads, max(1, WARP // threads), early_weights=steps <= 8)
     rows_per_block = 4 * WARP // threads if threads <= WARP else 1
     block = threads * rows_per_block
-    least_blocks = min(REGISTERS // registers, MOST_THREADS) // block if aligned else 1
+    least_blocks = min(REGISTERS // registers, MAX_THREADS) // block if aligned else 1
     if demands.loads > 4 and threads <= WARP:  # pieces of a head, counted twice: 99% against 88% on an H200
         least_blocks = 0
     # Few such rows fit on a multiprocessor, so memory would idle while they are worked on: 94% against 92% at 16384.
     long_chains = demands.finds_moments and demands.width >= 8192 and demands.loads == 1
     prefetch_rows = PREFETCHED_BYTES // demands.loaded_bytes if long_chains and levels == 1 else 0
-    return Shape(vector, threads, rows_per_block, least_blocks=least_blocks, prefetch_rows=prefetch_rows)
+    return LaunchShape(vector, threads, rows_per_block, least_blocks=least_blocks, prefetch_rows=prefetch_rows)
 
 
 def _most_threads(demands: Demands, order: Order, vector: int) -> int:

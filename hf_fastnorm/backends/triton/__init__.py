@@ -14,7 +14,7 @@ from ..cuda.nvrtc import OLDEST_GPU
 from ..cuda.order import Order, order_of
 from ..interface import Job, Task
 from .launch import TritonKernel
-from .source import EXPRESSIONS, Blueprint
+from .source import EXPRESSIONS, TritonBlueprint
 
 NAME = "triton"
 
@@ -67,7 +67,7 @@ def build(task: Task) -> TritonKernel:
     return _kernel(tuple(blueprint_of(task, job) for job in task.jobs), task.device, task.aligned)
 
 
-def blueprint_of(task: Task, job: Job) -> Blueprint:
+def blueprint_of(task: Task, job: Job) -> TritonBlueprint:
     steps = task.program.steps
 
     def order(index: int) -> Order | None:
@@ -75,7 +75,7 @@ def blueprint_of(task: Task, job: Job) -> Blueprint:
         return None if operation == "largest_magnitude" else order_of(operation, width, job.rows, task.exact)
 
     orders = tuple(map(order, task.program.statistics))
-    return Blueprint(task.program, orders, task.exact, task.in_place, formulas_for(task.program, task.device))
+    return TritonBlueprint(task.program, orders, task.exact, task.in_place, formulas_for(task.program, task.device))
 
 
 _kernel = cache(TritonKernel)

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from ...errors import BackendFailure, raise_if_foreign
 from ..cuda.order import mean_factor
-from ..interface import MOST_LEVELS, VECTOR_BYTES, Job, Launch
-from .source import MOST_COLUMNS, Blueprint, source_of
+from ..interface import MAX_LEVELS, VECTOR_BYTES, Job, Launch
+from .source import MAX_COLUMNS, TritonBlueprint, source_of
 
-MOST_BLOCKS_IN_A_ROW = 65535  # the limit of a grid's second axis
+MAX_BLOCKS_IN_A_ROW = 65535  # the limit of a grid's second axis
 
 
 class TritonKernel:
-    def __init__(self, blueprints: tuple[Blueprint, ...], device: torch.device, aligned: bool) -> None:
+    def __init__(self, blueprints: tuple[TritonBlueprint, ...], device: torch.device, aligned: bool) -> None:
         self._blueprints, self._device, self._aligned = blueprints, device, aligned
         self._has_run = False
 
@@ -59,7 +59,7 @@ def _first_cause(error: BaseException) -> str:
     return _first_cause(error.__cause__) if error.__cause__ else f"{type(error).__name__}: {error}"
 
 
-def _starter(blueprint: Blueprint, job: Job, device: torch.device) -> Callable[[Sequence[Tensor]], None]:
+def _starter(blueprint: TritonBlueprint, job: Job, device: torch.device) -> Callable[[Sequence[Tensor]], None]:
     steps = blueprint.program.steps
     rows_in_block, blocks_in_row, warps = _shape(blueprint)
     start = _function(blueprint)[-(-job.rows // rows_in_block), blocks_in_row]
@@ -68,7 +68,7 @@ def _starter(blueprint: Blueprint, job: Job, device: torch.device) -> Callable[[
     left_off = [None] * (len(blueprint.program.slots) - len(layouts))
     factors = [mean_factor(job.rows, steps[steps[index].inputs[0]].width, blueprint.exact) for index in blueprint.means]
     bits = [struct.unpack("i", struct.pack("f", number))[0] for number in (*job.constants, *factors)]
-    inner_sizes = (*job.levels[1:], *(1,) * (MOST_LEVELS - len(job.levels)))
+    inner_sizes = (*job.levels[1:], *(1,) * (MAX_LEVELS - len(job.levels)))
     rest = (*left_off, *bits, job.rows, *inner_sizes, rows_in_block, len(job.levels))
 
     options = {"num_warps": warps, "enable_fp_fusion": False}  # each of eager's operations rounds by itself
@@ -77,22 +77,22 @@ def _starter(blueprint: Blueprint, job: Job, device: torch.device) -> Callable[[
     return lambda tensors: start(*[(tensors[number], *layout) for number, layout in layouts], *rest, **options)
 
 
-def _shape(blueprint: Blueprint) -> tuple[int, int, int]:
+def _shape(blueprint: TritonBlueprint) -> tuple[int, int, int]:
     """Rows for each block, blocks for each row, and warps for each block."""
     width = max(
         *(step.width for step in blueprint.program.steps), *(store.columns.count for store in blueprint.program.stores)
     )
     columns = blueprint.columns_at_a_time(width)
     summed = max((order.round_width for order in blueprint.orders if order), default=1)
-    rows = max(1, MOST_COLUMNS // max(columns, summed))
+    rows = max(1, MAX_COLUMNS // max(columns, summed))
     blocks = (
-        1 if blueprint.orders else min(-(-width // columns), MOST_BLOCKS_IN_A_ROW)
+        1 if blueprint.orders else min(-(-width // columns), MAX_BLOCKS_IN_A_ROW)
     )  # each would repeat the statistics
-    return rows, blocks, 4 if summed <= 512 and columns <= MOST_COLUMNS else 8
+    return rows, blocks, 4 if summed <= 512 and columns <= MAX_COLUMNS else 8
 
 
 @cache
-def _function(blueprint: Blueprint) -> Any:
+def _function(blueprint: TritonBlueprint) -> Any:
     source = source_of(blueprint)
     # Triton reads a function's source through `inspect`, which looks in this cache before it looks for a file.
     name = f"<hf_fastnorm kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"

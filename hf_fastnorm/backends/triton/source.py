@@ -75,7 +75,7 @@ PASSES = {
     "rms_rstd": "mean_square",
 }
 
-MOST_COLUMNS = 2048  # of a pass at a time
+MAX_COLUMNS = 2048  # of a pass at a time
 
 HEADER = f"""\
 import triton
@@ -86,7 +86,7 @@ from {__package__}.functions import *
 from {__package__}.primitives import *"""
 
 
-class Blueprint(NamedTuple):
+class TritonBlueprint(NamedTuple):
     """All that a kernel's source depends on."""
 
     program: Program
@@ -101,16 +101,16 @@ class Blueprint(NamedTuple):
 
     def columns_at_a_time(self, width: int) -> int:
         # In place, no result may be stored before the whole row is loaded.
-        return ceil_power_of_two(width if self.in_place else min(width, MOST_COLUMNS))
+        return ceil_power_of_two(width if self.in_place else min(width, MAX_COLUMNS))
 
 
-def source_of(blueprint: Blueprint) -> str:
+def source_of(blueprint: TritonBlueprint) -> str:
     """A module with `kernel(*slots, *constants, *factors of means, row_count, size1, size2, size3, ROWS, LEVELS)`."""
-    return _Printer(blueprint).module()
+    return _TritonPrinter(blueprint).module()
 
 
-class _Printer:
-    def __init__(self, blueprint: Blueprint) -> None:
+class _TritonPrinter:
+    def __init__(self, blueprint: TritonBlueprint) -> None:
         self.blueprint, self.program, self.steps = blueprint, blueprint.program, blueprint.program.steps
         self.functions: dict[int, list[str]] = {}  # those that give a statistic its input, by that step
         self.first_statistic_slot = len(self.program.inputs) + len(self.program.results)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .adds import FUSED, SCOPES, fuse_adds
 from .losses import LOSS, LOSS_CLASS, LOSS_FUNCTION, redirect_losses
-from .outline import Grammar, Outlined, Outliner, Scope, dotted_root, sharing_in
+from .outline import Context, Grammar, Outlined, Outliner, dotted_root, sharing_in
 from .trees import copied
 
 ROTARY_NAME = re.compile(r"(?<![a-z])(rotary|m?rope|rot)(?![a-z])")
@@ -93,7 +93,9 @@ def find_regions(function: ast.FunctionDef, code: CodeType, targets: Targets) ->
     captured = {*code.co_cellvars, *code.co_freevars}
     receiver, variables = positional[0].arg, _Variables({*code.co_varnames, *captured})
     passing = {f"{receiver}.{name}" for name in targets.passing}
-    finder = _Finder(targets, Scope(receiver, variables, captured, passing, [*sharing_in(function, receiver, passing)]))
+    finder = _Finder(
+        targets, Context(receiver, variables, captured, passing, [*sharing_in(function, receiver, passing)])
+    )
 
     if targets.activations is not None:
         function.body = finder.block(function.body, [], finder.activation)
@@ -126,7 +128,7 @@ Look = Callable[[Sequence[ast.stmt], Sequence[ast.stmt]], _Candidate | None]
 
 
 class _Finder(ast.NodeTransformer):
-    def __init__(self, targets: Targets, scope: Scope) -> None:
+    def __init__(self, targets: Targets, scope: Context) -> None:
         self._targets, self._scope = targets, scope
         self.rotaries: dict[str, str] = {}
         self.lifted: dict[str, Lifted] = {}

@@ -37,7 +37,7 @@ class Grammar(NamedTuple):
     arithmetic: bool = False
 
 
-class Scope(NamedTuple):
+class Context(NamedTuple):
     receiver: str  # the name of `self`
     variables: Collection[str]  # all others are globals
     captured: Collection[str]  # by inner functions, which may read them at any time
@@ -78,7 +78,7 @@ def sharing_in(function: ast.FunctionDef, receiver: str, passing: Collection[str
 
 
 class Outliner:
-    def __init__(self, grammar: Grammar, scope: Scope) -> None:
+    def __init__(self, grammar: Grammar, scope: Context) -> None:
         self._grammar, self._scope, self.receiver = grammar, scope, scope.receiver
         self.passing = scope.passing
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...errors import raise_if_foreign
 from ...recompiling import ast_lock, cells_of, clone, definition_of, recompiled
-from ...trace.guard import Check, Guard, Read, Step
+from ...trace.guard import Check, Guard, GuardStep, Read
 from .find import Found, Targets, find_regions, narrowed
 from .trees import copied
 
@@ -69,13 +69,13 @@ def _guard(source: Any, layers: list[_Layer]) -> Guard:
     owners: list[tuple[Any, tuple[str, ...]]]
     owners = [(layer.function, ("__code__", "__defaults__", "__kwdefaults__")) for layer in layers]
     owners += [(cell, ("cell_contents",)) for layer in layers for cell in layer.holders.values()]
-    steps, slots = [Step(Check.IS, 0, source)], itertools.count(1)
+    steps, slots = [GuardStep(Check.IS, 0, source)], itertools.count(1)
     for owner, names in owners:
-        steps.append(Step(Read.CONSTANT, 0, owner))
+        steps.append(GuardStep(Read.CONSTANT, 0, owner))
         owner_slot = next(slots)
         for name in names:
-            steps.append(Step(Read.FIELD, owner_slot, vars(type(owner))[name]))
-            steps.append(Step(Check.IS, next(slots), getattr(owner, name)))
+            steps.append(GuardStep(Read.FIELD, owner_slot, vars(type(owner))[name]))
+            steps.append(GuardStep(Check.IS, next(slots), getattr(owner, name)))
     return Guard(steps, 0, (), ())
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...backends.cuda import nvrtc
-from ...backends.cuda.launch import Function, checked, driver
+from ...backends.cuda.launch import LoadedKernel, checked, driver
 
 SOURCE = '#include "copies.cu"\n'
 MAX_COPIES = 32  # for one node, as in csrc/cuda/copies.cu
@@ -19,8 +19,8 @@ THREADS, MAX_BLOCKS = 256, 528
 
 
 @cache
-def kernel(device: torch.device) -> Function:
-    return Function.load(nvrtc.cubin(SOURCE, nvrtc.architecture(device)), "copies", device.index)
+def kernel(device: torch.device) -> LoadedKernel:
+    return LoadedKernel.load(nvrtc.cubin(SOURCE, nvrtc.architecture(device)), "copies", device.index)
 
 
 class Copies:

@@ -1,4 +1,4 @@
-#include "shortcut.h"
+#include "inline_cache.h"
 
 #include <vector>
 
@@ -6,8 +6,8 @@
 
 namespace {
 
-// `Shortcut` and `Plan` in runtime/shortcut.py.
-enum ShortcutField { kGuard, kModeProbes, kRecent, kShortcutFields };
+// `InlineCache` and `Plan` in runtime/inline_cache.py.
+enum InlineCacheField { kGuard, kModeProbes, kRecent, kInlineCacheFields };
 enum PlanField { kLabel, kRun, kAttach, kModes, kMatches, kPlanFields };
 
 bool is_tuple_of(PyObject* object, Py_ssize_t size) { return PyTuple_Check(object) && PyTuple_Size(object) == size; }
@@ -97,16 +97,16 @@ PyMethodDef run_method = fast_method("run", catching<allocate_and_launch>);
 
 }  // namespace
 
-PyObject* take_shortcut(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+PyObject* call_cached(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   if (count != 5 || !PyDict_Check(arguments[1])) return out_of_date();
-  PyObject *shortcut = arguments[0], *calls = arguments[1];
-  if (shortcut == Py_None) Py_RETURN_NOTIMPLEMENTED;
-  if (!is_tuple_of(shortcut, kShortcutFields)) return out_of_date();
-  const Owned operands(call(PyTuple_GetItem(shortcut, kGuard), arguments + 2, 3));
+  PyObject *cache = arguments[0], *calls = arguments[1];
+  if (cache == Py_None) Py_RETURN_NOTIMPLEMENTED;
+  if (!is_tuple_of(cache, kInlineCacheFields)) return out_of_date();
+  const Owned operands(call(PyTuple_GetItem(cache, kGuard), arguments + 2, 3));
   if (!operands) return nullptr;
   if (operands.get() == Py_None) Py_RETURN_NOTIMPLEMENTED;
 
-  PyObject *probes = PyTuple_GetItem(shortcut, kModeProbes), *recent = PyTuple_GetItem(shortcut, kRecent);
+  PyObject *probes = PyTuple_GetItem(cache, kModeProbes), *recent = PyTuple_GetItem(cache, kRecent);
   if (!is_tuple_of(probes, kModeCount)) return out_of_date();
   Modes modes;
   const bool knows_modes = read_modes(probes, modes);

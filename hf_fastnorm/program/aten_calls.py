@@ -1,4 +1,4 @@
-"""A trace as a graph of calls of torch's operators, and the tracer that makes one."""
+"""Calls of torch's ATen operators, with the tensors between them, and the dispatch mode that logs them."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _FILLS = {"zeros": 0, "ones": 1, "full": None, "scalar_tensor": None}  # None: t
 
 
 @dataclass(eq=False)
-class Value:
-    """One tensor of a trace."""
+class AtenTensor:
+    """One tensor of a decomposition."""
 
-    probe: Tensor  # as the trace saw it
-    call: Call | None = None  # None for what the trace was given
+    probe: Tensor  # as the log saw it
+    call: AtenCall | None = None  # None for what the code was given
     overwritten: bool = False  # by a later step, so `probe` is a copy, outside autograd's graph
 
     @property
@@ -30,11 +30,11 @@ class Value:
 
 
 @dataclass(eq=False)
-class Call:
+class AtenCall:
     operator: Any
-    arguments: dict[str, Any]  # all of them, by name, in order. Values stand for the tensors.
-    number: int  # its place in the trace
-    results: list[Value | None] = field(default_factory=list)
+    arguments: dict[str, Any]  # all of them, by name, in order. Each tensor is an `AtenTensor`.
+    number: int  # its place in the decomposition
+    results: list[AtenTensor | None] = field(default_factory=list)
     detaches: bool = False  # it reads a value past autograd, by `detach` or under `no_grad`
 
     @property
@@ -44,11 +44,11 @@ class Call:
         return name.removesuffix("_")
 
     @property
-    def inputs(self) -> list[Value]:
-        return [each for each in flattened(self.arguments.values()) if isinstance(each, Value)]
+    def inputs(self) -> list[AtenTensor]:
+        return [each for each in flattened(self.arguments.values()) if isinstance(each, AtenTensor)]
 
     @property
-    def result(self) -> Value:
+    def result(self) -> AtenTensor:
         assert self.results[0] is not None
         return self.results[0]
 
@@ -75,9 +75,9 @@ def replaced(arguments: Mapping[str, Any], kind: type, replace: Any) -> dict[str
     return {name: one(value) for name, value in arguments.items()}
 
 
-def calls_between(given: Collection[Value], results: Iterable[Value]) -> list[Call]:
-    """The calls that make the results from the given values, in the order of the trace."""
-    found: set[Call] = set()
+def calls_between(given: Collection[AtenTensor], results: Iterable[AtenTensor]) -> list[AtenCall]:
+    """The calls that make the results from the given values, in the order of the decomposition."""
+    found: set[AtenCall] = set()
     waiting = list(results)
     while waiting:
         value = waiting.pop()
@@ -91,17 +91,17 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-class Tracer(ThreadLocalDispatchMode):
+class OperatorLog(ThreadLocalDispatchMode):
     """Lets the operators run, and notes them. It stops code that does more than compute, before that has any effect."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Call] = []
-        self._known: dict[int, tuple[Tensor, Value]] = {}  # holds the tensors, so that their ids stay theirs
+        self.calls: list[AtenCall] = []
+        self._known: dict[int, tuple[Tensor, AtenTensor]] = {}  # holds the tensors, so that their ids stay theirs
 
-    def for_backward(self) -> Tracer:
+    def for_backward(self) -> OperatorLog:
         """One that goes on from here, and leaves this one as it is."""
-        branch = Tracer()
+        branch = OperatorLog()
         branch.calls, branch._known = self.calls.copy(), self._known.copy()
         return branch
 
@@ -111,10 +111,10 @@ class Tracer(ThreadLocalDispatchMode):
         results = (value.probe for call in self.calls for value in call.results if value is not None)
         return [*results, *(tensor for tensor, _ in self._known.values())]
 
-    def given(self, probe: Tensor) -> Value:
-        return self._note(probe, Value(probe))
+    def given(self, probe: Tensor) -> AtenTensor:
+        return self._note(probe, AtenTensor(probe))
 
-    def value(self, tensor: Tensor) -> Value:
+    def value(self, tensor: Tensor) -> AtenTensor:
         if id(tensor) in self._known:
             return self._known[id(tensor)][1]
         # Autograd hands back a saved tensor as a new object over the same memory.
@@ -146,22 +146,23 @@ class Tracer(ThreadLocalDispatchMode):
             result = func(*args, **kwargs)
             number = result.item() if name == "lift_fresh" else args[-1] if _FILLS[fill] is None else _FILLS[fill]
             arguments = {"size": [*result.shape], "fill_value": number, "dtype": result.dtype, "device": result.device}
-            call = Call(aten.full.default, arguments, len(self.calls))
+            call = AtenCall(aten.full.default, arguments, len(self.calls))
         else:
             call = self._call(func, args, kwargs)
             result = func(*args, **kwargs)
         self.calls.append(call)
         call.results = [
-            self._note(each, Value(each, call)) if isinstance(each, Tensor) else None for each in flattened([result])
+            self._note(each, AtenTensor(each, call)) if isinstance(each, Tensor) else None
+            for each in flattened([result])
         ]
         return result
 
-    def _call(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    def _call(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> AtenCall:
         arguments = {
             each.name: args[index] if index < len(args) else kwargs.get(each.name, each.default_value)
             for index, each in enumerate(operator._schema.arguments)
         }
-        call = Call(operator, replaced(arguments, Tensor, self.value), len(self.calls))
+        call = AtenCall(operator, replaced(arguments, Tensor, self.value), len(self.calls))
         tensors = [each for each in flattened(arguments.values()) if isinstance(each, Tensor)]
         call.detaches = any(
             value.probe.requires_grad and not (tensor.requires_grad and torch.is_grad_enabled())
@@ -182,19 +183,19 @@ class Tracer(ThreadLocalDispatchMode):
         value.probe, value.overwritten = target.clone(), True
         self._known = {key: entry for key, entry in self._known.items() if entry[1] is not value}
 
-    def _note(self, tensor: Tensor, value: Value) -> Value:
+    def _note(self, tensor: Tensor, value: AtenTensor) -> AtenTensor:
         self._known[id(tensor)] = tensor, value
         return value
 
 
-class ShapeTracer(Tracer):
+class ShapeLog(OperatorLog):
     """For tensors of full size. It keeps only their shapes and strides, so they are freed as in the original code."""
 
     def __init__(self) -> None:
         super().__init__()
         self._given_memories: set[int] = set()
 
-    def given(self, probe: Tensor) -> Value:
+    def given(self, probe: Tensor) -> AtenTensor:
         self._given_memories.add(memory_of(probe))
         return super().given(probe)
 
@@ -202,7 +203,7 @@ class ShapeTracer(Tracer):
         if target is None or memory_of(target) in self._given_memories:
             raise Declined("it writes to its input or its own state")
 
-    def _note(self, tensor: Tensor, value: Value) -> Value:
+    def _note(self, tensor: Tensor, value: AtenTensor) -> AtenTensor:
         if value.probe is tensor:
             value.probe = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
         self._known[id(tensor)] = value.probe, value

@@ -1,4 +1,4 @@
-"""Serves a call that is just like a recent one. csrc/host/shortcut.cpp has the two functions again, faster."""
+"""The inline cache serves a call that is just like a recent one. csrc/host/inline_cache.cpp does the same, faster."""
 
 from __future__ import annotations
 
@@ -27,18 +27,18 @@ class Plan(NamedTuple):
     matches: Callable[..., bool] = bool  # whether other operands are like the planned ones
 
 
-class Shortcut(NamedTuple):
+class InlineCache(NamedTuple):
     operands: Callable[..., Operands | None]  # a guard's
     mode_probes: tuple[Callable[[], int], ...]
     recent: list[Plan]  # the newest first. Like regions share it, so only the first layer to see a shape misses.
 
 
-def _take_shortcut(
-    shortcut: Shortcut | None, calls: Counter[str], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+def _call_cached(
+    cache: InlineCache | None, calls: Counter[str], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """The results; or None if the original code must run; or NotImplemented if this call has to take the long way."""
-    operands = shortcut and shortcut.operands(function, args, kwargs)
-    for plan in tuple(shortcut.recent) if shortcut and operands else ():
+    """The results; or None if the original code must run; or NotImplemented if this call has to take the slow path."""
+    operands = cache and cache.operands(function, args, kwargs)
+    for plan in tuple(cache.recent) if cache and operands else ():
         if operands and plan.modes == modes() and plan.matches(*operands):
             results = plan.run(operands) if plan.run else None
             if plan.run and results is None:
@@ -58,5 +58,5 @@ def _bind_run(allocators: tuple[Callable[[], Tensor], ...], launch: Launch, alon
     return run
 
 
-take_shortcut = native.extension.take_shortcut if native.extension else _take_shortcut
+call_cached = native.extension.call_cached if native.extension else _call_cached
 bind_run = native.extension.bind_run if native.extension else _bind_run

@@ -3,8 +3,8 @@
 
 #include "owned.h"
 
-// As their namesakes in runtime/shortcut.py.
-PyObject* take_shortcut(PyObject*, PyObject* const* arguments, Py_ssize_t count);
+// As their namesakes in runtime/inline_cache.py.
+PyObject* call_cached(PyObject*, PyObject* const* arguments, Py_ssize_t count);
 PyObject* bind_run(PyObject*, PyObject* parameters);
 
 // without_exceptions(check) -> check, giving False where it would throw a C++ exception.
