@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import inspect
 import signal
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from typing import Any
 
 import torch
 
+from . import _compat
 from .debug import debug
 
 
@@ -52,7 +52,7 @@ def raise_if_foreign(error: BaseException) -> None:
 
 def _foreign_in(error: BaseException) -> BaseException | None:
     # What one of the callers is handling is in the chain too, but that has already arrived.
-    callers = {frame for frame, _ in walk_stack(sys._getframe(2))}
+    callers = {frame for frame, _ in walk_stack(_compat.getframe(2))}
     callers -= {frame for frame, _ in walk_tb(error.__traceback__)}
     chain = [error]
     for link in chain:

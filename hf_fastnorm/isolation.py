@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from . import _compat
 from .errors import NotNow, ignoring
 from .scope import Action, Scope, scoped
 
 RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
-_C: Any = torch._C
 # Under autograd's own vmap, drawing a random number raises.
-_BATCHED_GRADIENTS = _C.DispatchKeySet(_C._dispatch_key_parse("VmapMode"))
+_BATCHED_GRADIENTS = _compat.DispatchKeySet(_compat.dispatch_key_parse("VmapMode"))
 
 
 @scoped
@@ -25,22 +25,20 @@ def isolated(scope: Scope, device: torch.device, *, keep_autocast: bool = False)
     require_free_to_synchronise(device)
     if device.type == "cuda":
         scope.change(swap := capture_mode_swap(), swap)
-    scope.enter(_C.DisableTorchFunction)
-    while _C._functorch.peek_interpreter_stack() is not None:  # torch.func's transforms
-        scope.take(_C._functorch.pop_dynamic_layer_stack, _C._functorch.push_dynamic_layer_stack)
-    scope.enter(_C._ExcludeDispatchKeyGuard, _BATCHED_GRADIENTS)
+    scope.enter(_compat.DisableTorchFunction)
+    while _compat.peek_interpreter_stack() is not None:  # torch.func's transforms
+        scope.take(_compat.pop_transform, _compat.push_transform)
+    scope.enter(_compat.ExcludeDispatchKeyGuard, _BATCHED_GRADIENTS)
     # It brings autograd back inside a registered operator. At the end it also restores the three switches below.
-    scope.enter(_C._InferenceMode, False)
-    _C._set_grad_enabled(False)
-    _C._set_multithreading_enabled(False)
+    scope.enter(_compat.InferenceMode, False)
+    _compat.set_grad_enabled(False)
+    _compat.set_multithreading_enabled(False)
     if not keep_autocast and torch.amp.is_autocast_available(device.type):
         torch.set_autocast_enabled(device.type, False)
     # Gradient checkpointing counts the tensors that are saved under it. Where hooks are disabled there are none.
-    if _C._autograd._saved_tensors_hooks_is_enabled():
-        push = partial(
-            _C._autograd._push_saved_tensors_default_hooks, lambda saved: saved.detach(), lambda saved: saved
-        )
-        scope.change(push, _C._autograd._pop_saved_tensors_default_hooks)
+    if _compat.saved_tensors_hooks_is_enabled():
+        push = partial(_compat.push_saved_tensors_default_hooks, lambda saved: saved.detach(), lambda saved: saved)
+        scope.change(push, _compat.pop_saved_tensors_default_hooks)
 
 
 def require_free_to_synchronise(device: torch.device) -> None:

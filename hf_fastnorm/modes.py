@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-
+from . import _compat
+from ._compat import TorchDispatchMode
 from .scope import Scope, for_each, scoped
-
-_C: Any = torch._C
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,11 +16,11 @@ class ThreadLocalDispatchMode(TorchDispatchMode):
     """Enter it under `without_modes`. Torch's own sets process-wide flags, which goes wrong when threads overlap."""
 
     def __enter__(self) -> Any:
-        torch._C._push_on_torch_dispatch_stack(self)
+        _compat.push_dispatch_mode(self)
         return self
 
     def __exit__(self, *error: Any) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
+        _compat.pop_dispatch_mode()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -32,16 +28,16 @@ class ThreadLocalDispatchMode(TorchDispatchMode):
 
 
 _STACKS = (  # of function modes and of dispatch modes: depth, push and pop
-    (_C._len_torch_function_stack, _C._push_on_torch_function_stack, _C._pop_torch_function_stack),
-    (_C._len_torch_dispatch_stack, _C._push_on_torch_dispatch_stack, partial(_C._pop_torch_dispatch_stack, None)),
+    (_compat.len_torch_function_stack, _compat.push_function_mode, _compat.pop_function_mode),
+    (_compat.len_torch_dispatch_stack, _compat.push_dispatch_mode, _compat.pop_dispatch_mode),
 )
 
 
 @scoped
 def without_modes(scope: Scope) -> None:
     """Sets this thread's function modes and dispatch modes aside. Any that an interrupt leaves inside are dropped."""
-    if _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch):  # export's, which no stack here holds
-        scope.enter(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_C.DispatchKey.PreDispatch))
+    if _compat.is_dispatch_key_included(_compat.DispatchKey.PreDispatch):  # export's, which no stack here holds
+        scope.enter(_compat.ExcludeDispatchKeyGuard, _compat.DispatchKeySet(_compat.DispatchKey.PreDispatch))
     for depth, push, pop in _STACKS:
         while depth():
             scope.take(pop, push)
@@ -62,7 +58,7 @@ def not_compiled_itself(function: Function) -> Function:
 
 
 def _skipped_by_dynamo(function: Function, with_callees: bool) -> Function:
-    frames: Any = torch._C._dynamo.eval_frame
+    frames = _compat.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         callees = skip if with_callees else frames._FrameAction.DEFAULT

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from .. import patch_model
+from .._compat import tree_leaves
 from . import peers
 from .operations import EPS, LARGE, Cases, compiled, copying, large_size, random, rotating
 from .timing import OURS, STOCK, Case, Work

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from .._compat import cuda_sleep, tree_leaves
 from ..bits import same_bits
 
 Work = Callable[[int], Any]  # takes the number of the call, with which it may rotate its inputs
@@ -80,7 +80,7 @@ def gpu_clock(calls: int = 8) -> Clock:
         cycles = int((time.perf_counter() - start) * 5e9)  # over twice the host's time, at 2 GHz
 
         def sample() -> float:
-            torch.cuda._sleep(cycles)
+            cuda_sleep(cycles)
             return _between_events(enqueue) / calls
 
         return sample

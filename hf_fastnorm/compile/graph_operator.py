@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from torch._inductor.codegen.wrapper import ExternKernelAllocLine
 from torch._inductor.virtualized import V
 
+from .._compat import len_torch_dispatch_stack, len_torch_function_stack
 from ..direct.operators import at_least_two, shaped_like
 from ..direct.request import TARGETS, Request, evaluate, present
 from ..direct.site import DirectSite, site
@@ -55,7 +55,7 @@ def _run(*arguments: Any) -> list[Tensor]:
 
 def _past_the_dispatcher(*arguments: Any) -> Sequence[Tensor]:
     """What Inductor's Python code calls. On a small input the dispatcher takes several times as long as the kernel."""
-    watched = _len_torch_dispatch_stack() or _len_torch_function_stack() or torch.is_grad_enabled()
+    watched = len_torch_dispatch_stack() or len_torch_function_stack() or torch.is_grad_enabled()
     return RMS_NORM(*arguments) if watched else _norm(*arguments)
 
 

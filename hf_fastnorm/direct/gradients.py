@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _compat
 from ..program.operations import aten
 from ..recipes import RMS_RECIPES, variance
 from ..runtime.autograd import BY_TORCH
@@ -48,7 +49,7 @@ def of_rms_norm(request: Request, names: Names, results: Names, *tensors: Tensor
         return _Saved.apply(computed, given["variance"])
 
     # Leaving inference mode also brings autograd back inside a registered operator.
-    with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
+    with torch.inference_mode(False), torch.enable_grad(), _compat.DisableAutocast():
         given = {name: tensor.detach() for name, tensor in zip(names, tensors, strict=True)}
         given["measured"] = given["x"].detach()
         leaves = {RMS_RESULTS[name]: given[RMS_RESULTS[name]].requires_grad_() for name in results}

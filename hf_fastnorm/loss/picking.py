@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _compat
 from ..backends import cuda
 from ..backends.cuda import log_softmax
 from ..errors import BackendFailure, Declined, warn_once
@@ -19,8 +20,6 @@ from . import pieces
 from .tally import LossTally
 
 IN_PIECES = "torch in pieces"
-
-_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class _Way(NamedTuple):
@@ -91,7 +90,7 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
             _Linked.apply(link, logits) if torch.is_grad_enabled() else logits, targets, grad
         )
 
-    overwrites = not is_hooked and not _keeps_graph()
+    overwrites = not is_hooked and not _compat.task_keeps_graph()
     result: Tensor = logits if overwrites else torch.empty_like(logits, memory_format=torch.contiguous_format)
     if kernels and log_softmax.can_read(logits):
         calls[f"{cuda.NAME} backward"] += 1

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .. import _compat
+
 # The logits in one piece: on a CPU few enough to stay in the cache, elsewhere enough to fill the device.
 CPU_PIECE, DEVICE_PIECE = 1 << 18, 1 << 26
 # On a GPU the order of a row's sum depends on its address, modulo 16 bytes. That repeats after this many rows.
@@ -30,13 +32,13 @@ def backward(logits: Tensor, targets: Tensor, grad: Tensor, result: Tensor) -> N
 
 def backward_at_once(logits: Tensor, targets: Tensor, grad: Tensor) -> Tensor:
     """Stock's operations, which autograd can differentiate again and `vmap` can batch."""
-    log_probs = torch._log_softmax(logits.to(grad.dtype).reshape(len(targets), -1), 1, False)
+    log_probs = _compat.log_softmax(logits.to(grad.dtype).reshape(len(targets), -1), 1, False)
     return _gradient(log_probs, _inside(targets, logits), grad).to(logits.dtype).view(logits.shape)
 
 
 def _gradient(log_probs: Tensor, columns: Tensor, grad: Tensor) -> Tensor:
     incoming = grad.new_zeros(log_probs.shape).scatter_(1, columns, grad)
-    return torch._log_softmax_backward_data(incoming, log_probs, 1, log_probs.dtype)
+    return _compat.log_softmax_backward_data(incoming, log_probs, 1, log_probs.dtype)
 
 
 def _inside(targets: Tensor, logits: Tensor) -> Tensor:
@@ -51,7 +53,7 @@ def _log_softmax_in_pieces(logits: Tensor, dtype: torch.dtype) -> Iterator[tuple
     step = -(-wanted // ALIGNED_ROWS) * ALIGNED_ROWS
     for start in range(0, count, step):
         rows = slice(start, min(start + step, count))
-        yield rows, torch._log_softmax(_rows_of(logits, rows).to(dtype), 1, False)
+        yield rows, _compat.log_softmax(_rows_of(logits, rows).to(dtype), 1, False)
 
 
 def _rows_of(logits: Tensor, rows: slice) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from sys import getrefcount
@@ -10,11 +9,9 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
-from torch._C import _get_tracing_state
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
 
-from ..hooks import CALL_IMPL, GLOBAL_HOOKS
+from .._compat import CALL_IMPL, GLOBAL_HOOKS, get_eval_frame_callback, get_tracing_state, getframe
 from ..modes import not_compiled_itself
 from .bypass import note_bypass
 from .forwards import run
@@ -48,7 +45,7 @@ def _call_impl(patch: Patch, /, *args: Any, **kwargs: Any) -> Any:
                 or _GLOBAL_2
                 or _GLOBAL_3
                 or _GLOBAL_4
-                or _get_tracing_state()
+                or get_tracing_state()
             ):
                 return _call_with_hooks(module, args, kwargs)
             return run(patch, module, args, kwargs)
@@ -65,7 +62,7 @@ CALLING = {"_call_impl": _call_impl, RUN: _run}
 @not_compiled_itself
 def _caller(module: Any) -> Any:
     """The module that was called. After `other.__dict__ = module.__dict__`, our `_call_impl` is the other's too."""
-    frame = sys._getframe(2)
+    frame = getframe(2)
     caller = frame.f_locals.get("self") if frame.f_code.co_name == "_wrapped_call_impl" else None
     if caller is None or caller is module or vars(caller) is not vars(module):
         return module

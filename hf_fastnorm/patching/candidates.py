@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..hooks import has_hooks
+from .._compat import GLOBAL_HOOKS, HOOKS
 from .syntax.find import ACTIVATION_NAME
 
 # Any norm's code must name one of these somewhere. Only the trace says whether it is one.
@@ -63,7 +63,8 @@ def home_of(function: Any) -> str:
 
 def runs_only_torchs_code(module: nn.Module) -> bool:
     """Whether calling it runs a `forward` of torch's and nothing else."""
-    return not (has_hooks(module) or module._compiled_call_impl) and home_of(module.forward).startswith("torch.nn.")
+    has_hooks = any(map(vars(module).get, HOOKS)) or any(GLOBAL_HOOKS)
+    return not (has_hooks or module._compiled_call_impl) and home_of(module.forward).startswith("torch.nn.")
 
 
 def input_parameters(forward: Callable[..., Any]) -> list[bool]:

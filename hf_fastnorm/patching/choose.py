@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from torch import nn
 
+from .._compat import DropoutNd
 from ..backends import selection
 from ..errors import ignoring
 from ..runtime.planner import Options
@@ -167,7 +168,7 @@ def _may_return_its_input(module: nn.Module | None) -> bool:
     if isinstance(module, nn.Sequential):
         return all(map(_may_return_its_input, module))
     is_in_place = module is not None and vars(module).get("inplace") is True
-    return is_in_place or isinstance(module, nn.Identity | nn.Flatten | nn.Unflatten | nn.modules.dropout._DropoutNd)
+    return is_in_place or isinstance(module, nn.Identity | nn.Flatten | nn.Unflatten | DropoutNd)
 
 
 def _is_activation_function(value: object) -> bool:

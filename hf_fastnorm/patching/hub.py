@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ..hooks import GLOBAL_HOOKS
+from .._compat import GLOBAL_HOOKS
 
 REPOSITORY = "_kernel_repo"  # where `kernels` notes the origin of a module's kernel
 FUNCTIONS = "_kernel_funcs"  # by name, a module's own holders for the kernels of the functions that it calls

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from .. import _compat
+from .._compat import tree_map_only
 from ..errors import Declined
 from ..loss import LossTally, cross_entropy, require_plain
 from ..modes import never_compiled
@@ -52,7 +53,7 @@ def _may_be_logits(value: object) -> bool:
 
 def _require_known(function: Any, logits: Tensor | None) -> None:
     """Other people's code could tell the proxy from a tensor, or hand it to a kernel of its own."""
-    if not home_of(F.cross_entropy).startswith("torch.nn.") or not inspect.isbuiltin(torch._C._nn.cross_entropy_loss):
+    if not home_of(F.cross_entropy).startswith("torch.nn.") or not inspect.isbuiltin(_compat.cross_entropy_loss()):
         raise Declined("something has replaced F.cross_entropy")
     if isinstance(function, nn.Module):
         if type(function) is not nn.CrossEntropyLoss:
@@ -67,7 +68,7 @@ def _require_known(function: Any, logits: Tensor | None) -> None:
             raise Declined("it is not a cross-entropy")
     if logits is None:
         raise Declined("it is given no logits")
-    if not torch._C._is_torch_function_enabled():
+    if not _compat.is_torch_function_enabled():
         raise Declined("__torch_function__ is disabled")
     require_plain(logits)
 
@@ -104,7 +105,7 @@ class Deferred(Tensor):
     def of(
         cls, source: Tensor, call: _Call, widens: bool = False, make: Callable[[], Tensor] | None = None
     ) -> Deferred:
-        made: Deferred = Tensor._make_subclass(cls, _NOTHING)
+        made: Deferred = _compat.make_subclass(cls, _NOTHING)
         vars(made).update(call=call, source=source, widens=widens, make=cache(make or (lambda: source)))
         return made
 

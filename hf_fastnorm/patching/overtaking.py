@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..hooks import GLOBAL_HOOKS, HOOKS
+from .._compat import GLOBAL_HOOKS, HOOKS
 from ..trace.guard import MISSING, READS, Check, Guard, GuardStep, Read
 from .candidates import home_of
 from .patch import STATE

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from .. import _compat
 from .attach import put_on, stock_twin
 from .forwards import new_patch
 from .namespace import STATE
@@ -52,7 +53,7 @@ def _deepcopy(patch: Patch, memo: dict[int, Any]) -> Any:
     cls = type(module)
     if not hasattr(cls, "__deepcopy__"):
         reduce = copyreg.dispatch_table.get(cls)
-        return copy._reconstruct(module, memo, *(reduce(module) if reduce else module.__reduce_ex__(4)))  # type: ignore[attr-defined]
+        return _compat.reconstruct(module, memo, *(reduce(module) if reduce else module.__reduce_ex__(4)))
     twin = cls.__deepcopy__(module, memo)
     if type(twin) is cls and patch_of(twin) is None:
         made = new_patch(cls, patch.settings)

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
+from .._compat import len_torch_dispatch_stack, len_torch_function_stack
 from ..loss import LossTally
 from ..runtime import checkpoints, recompute
 from ..runtime.inline_cache import call_cached
@@ -172,7 +172,7 @@ class LiftedSite(Site):
         has_hooks = checkpoints.saving_hooks() is not None
         if (entry := checkpoints.entry_for(self) if has_hooks else None) is not None and entry.is_binding:
             return bool(entry.read())
-        is_watched = has_hooks or _len_torch_dispatch_stack() or _len_torch_function_stack()
+        is_watched = has_hooks or len_torch_dispatch_stack() or len_torch_function_stack()
         if reason := (is_watched and interception(())) or self._objection_to_waiting(region, module, callees):
             region.calls[self.wording.declined + reason] += 1
         if entry is not None:  # it decides the order in which tensors are saved, so a recomputation must follow it

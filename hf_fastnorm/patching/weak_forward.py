@@ -12,9 +12,9 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
 
+from .._compat import get_eval_frame_callback
 from ..modes import never_compiled, not_compiled_itself
 from .bypass import note_bypass
 from .candidates import has_plain_forward

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import storage_of
 from ..errors import Declined
 from ..modes import ThreadLocalDispatchMode
 from .operations import aten
@@ -26,7 +27,7 @@ class AtenTensor:
 
     @property
     def memory(self) -> int:
-        return memory_of(self.probe)
+        return storage_of(self.probe)
 
 
 @dataclass(eq=False)
@@ -85,10 +86,6 @@ def calls_between(given: Collection[AtenTensor], results: Iterable[AtenTensor]) 
             found.add(value.call)
             waiting += value.call.inputs
     return sorted(found, key=lambda call: call.number)
-
-
-def memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 class OperatorLog(ThreadLocalDispatchMode):
@@ -178,7 +175,7 @@ class OperatorLog(ThreadLocalDispatchMode):
         value = None if target is None else self.value(target)
         if target is None or value is None or value.call is None:
             raise Declined("it writes to its input or its own state")
-        if any(other is not value and memory_of(known) == value.memory for known, other in self._known.values()):
+        if any(other is not value and storage_of(known) == value.memory for known, other in self._known.values()):
             raise Declined("it writes to a tensor through a view, or to one that has views")
         value.probe, value.overwritten = target.clone(), True
         self._known = {key: entry for key, entry in self._known.items() if entry[1] is not value}
@@ -196,11 +193,11 @@ class ShapeLog(OperatorLog):
         self._given_memories: set[int] = set()
 
     def given(self, probe: Tensor) -> AtenTensor:
-        self._given_memories.add(memory_of(probe))
+        self._given_memories.add(storage_of(probe))
         return super().given(probe)
 
     def _release(self, target: Tensor | None) -> None:
-        if target is None or memory_of(target) in self._given_memories:
+        if target is None or storage_of(target) in self._given_memories:
             raise Declined("it writes to its input or its own state")
 
     def _note(self, tensor: Tensor, value: AtenTensor) -> AtenTensor:
@@ -211,4 +208,4 @@ class ShapeLog(OperatorLog):
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return memory_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

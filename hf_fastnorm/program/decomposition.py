@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _compat
 from ..errors import Declined, declining
 from ..modes import without_modes
 from .aten_calls import AtenCall, AtenTensor, OperatorLog, ShapeLog, calls_between, flattened
@@ -32,7 +33,7 @@ class Decomposition:
         self.operands: list[AtenTensor] = []
 
         def operand(tensor: Tensor) -> Tensor:
-            with without_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+            with without_modes(), _compat.DisableTorchFunction(), torch.no_grad():
                 probe = probe_for(tensor, len(self.operands))
                 probe = nn.Parameter(probe, False) if isinstance(tensor, nn.Parameter) else probe
                 self.operands.append(self.log.given(probe.requires_grad_(tensor.requires_grad)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from .. import _compat
 from ..errors import Declined
 from .aten_calls import AtenTensor, calls_between
 from .decomposition import Decomposition
@@ -149,7 +150,7 @@ class GradientNode:
         sums: dict[AtenTensor, Tensor] = {}
 
         def differentiate() -> None:
-            with torch._C._DisableAutocast(), torch.set_grad_enabled(create_graph), log:
+            with _compat.DisableAutocast(), torch.set_grad_enabled(create_graph), log:
                 for edge, gradient in _backpropagate(seeds, inputs):
                     if (value := inputs[edge]) in private:
                         sums[value] = sums[value] + gradient if value in sums else gradient
@@ -165,7 +166,7 @@ def _with_all_gradients_wanted(work: Callable[[], None]) -> None:
 
     So there the work runs in a hook of a plain backward pass of its own.
     """
-    if torch._C._current_graph_task_id() < 0:
+    if _compat.current_graph_task_id() < 0:
         work()
         return
     leaf = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat import storage_of
 from ..errors import Declined
 
 PRIMES = (5, 7, 11, 13, 17, 19, 23, 29)
@@ -99,7 +100,7 @@ class Parked:
     """
 
     def __init__(self, probes: Iterable[Tensor]) -> None:
-        storages = {probe.untyped_storage()._cdata: probe.untyped_storage() for probe in probes}
+        storages = {storage_of(probe): probe.untyped_storage() for probe in probes}
         self._values = [
             (storage, torch.UntypedStorage(storage.nbytes(), device="cpu")) for storage in storages.values()
         ]

@@ -8,8 +8,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
 
+from .._compat import len_torch_dispatch_stack
 from ..runtime.inline_cache import call_cached
 from ..runtime.plans import Plans, follow
 from ..runtime.region import Region
@@ -64,7 +64,7 @@ class FusedCall:
         results = call_cached(self._inline_cache, self._calls, None, operands, _NO_KEYWORDS)
         if results is NotImplemented:
             # No play runs under a mode, so this one is ours: the region around this one is being traced.
-            if _len_torch_dispatch_stack():
+            if len_torch_dispatch_stack():
                 return self._trace.function(*operands)
             plan = self._plans.known(operands) or self._plans.for_code(self._trace, operands)
             results = follow(plan, operands, self._calls)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import _get_current_function_mode_stack
 
+from .._compat import get_current_function_mode_stack
 from ..debug import debug
 from ..errors import Declined, describe, raise_if_foreign
 from ..runtime.operands import matcher, why_not_plain
@@ -67,7 +67,7 @@ def _example_for(may_be_written: bool, tensor: Tensor) -> Tensor:
 
 
 def _default_devices() -> tuple[torch.device, ...]:
-    return tuple(mode.device for mode in _get_current_function_mode_stack())
+    return tuple(mode.device for mode in get_current_function_mode_stack())
 
 
 class Entry:

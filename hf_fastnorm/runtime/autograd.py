@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat import get_sequence_nr
 from ..errors import Declined, NotNow, declining
 from ..isolation import isolated
 from ..modes import never_compiled, without_modes
@@ -23,8 +24,6 @@ from .planner import Options, Placement, Planner
 
 MAX_PLANS = 16  # for one node at one shape: the layouts of its gradients
 BY_TORCH = "plain PyTorch backward: "
-
-_nodes_made: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 class BackwardPasses:
@@ -91,7 +90,7 @@ class Attacher:
             lives = [_Life(tensors[index], operands, ends) for index in node.may_be_private]
             outputs = _apply((node, tensors, lives, calls), *[tensors[index] for index in node.edges])
             tensors[node.outputs[0]] = outputs[0]
-        ends.append(_nodes_made())
+        ends.append(get_sequence_nr())
         first = len(operands)
         return tensors[first] if self._result_count is None else tuple(tensors[first : first + self._result_count])
 
@@ -106,8 +105,8 @@ class _Life:
         self._ends, self._deaths = ends, list[int]()
         # A leaf is somebody's to keep, and `torch.utils.swap_tensors` refuses a weight that has a weak reference.
         if not tensor.is_leaf and sum(each is tensor for each in operands) == 1:
-            # Its callback appends `_nodes_made()` without running any Python, where a signal's error would be lost.
-            self._reference = weakref.ref(tensor, partial(next, map(self._deaths.append, iter(_nodes_made, None))))
+            # Its callback notes the sequence number without running any Python, where a signal's error would be lost.
+            self._reference = weakref.ref(tensor, partial(next, map(self._deaths.append, iter(get_sequence_nr, None))))
 
     @property
     def was_private(self) -> bool:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _compat
+
 NOT_IN_FORWARD = "it is recomputing a checkpoint whose forward pass ran no kernel here"
 UNKNOWN_HOOKS = "saved-tensor hooks are on, and would be given other tensors than stock saves"
 
@@ -19,7 +21,6 @@ UNKNOWN_HOOKS = "saved-tensor hooks are on, and would be given other tensors tha
 # counts memory with.
 _LOSSLESS = ("torch.utils.checkpoint", "torch.autograd.graph", "hf_fastnorm.cli.work")
 _JOURNAL = "_fastnorm_journal"  # on a checkpoint's frame
-_autograd: Any = torch._C._autograd
 
 
 class JournalEntry(NamedTuple):
@@ -43,7 +44,7 @@ class JournalEntry(NamedTuple):
 
 def saving_hooks() -> tuple[Callable[..., Any], ...] | None:
     """The innermost saved-tensor hooks, if gradients are on. A checkpoint shows itself only by these."""
-    return _autograd._top_saved_tensors_default_hooks(True) if torch.is_grad_enabled() else None
+    return _compat.top_saved_tensors_default_hooks(True) if torch.is_grad_enabled() else None
 
 
 def has_unknown_hooks() -> bool:

@@ -7,13 +7,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.autograd.forward_ad as forward_ad
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
-from .. import native
+from .. import _compat, native
+from .._compat import DeviceContext, get_current_function_mode_stack, len_torch_dispatch_stack, len_torch_function_stack
 from ..backends.interface import VECTOR_BYTES
 from ..errors import raise_if_foreign
 from ..program.probes import Scale
@@ -25,9 +22,9 @@ _has_autocast = cache(torch.amp.is_autocast_available)
 
 MODE_PROBES: tuple[Callable[[], int], ...] = (
     torch.is_grad_enabled,
-    partial(vars(forward_ad).__getitem__, "_current_level"),
-    _len_torch_dispatch_stack,
-    _len_torch_function_stack,
+    _compat.forward_ad_level,
+    len_torch_dispatch_stack,
+    len_torch_function_stack,
     *REGISTRY_PROBES,
 )
 
@@ -51,11 +48,11 @@ def interception(tensors: Sequence[Any]) -> str | None:
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:
             return f"an operand is a {type(tensor).__name__}, not a plain tensor"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if _compat.are_functorch_transforms_active() or _compat.forward_ad_level() >= 0:
         return "running under torch.func or forward-mode autograd"
     if torch.is_grad_enabled() and torch.is_inference_mode_enabled():
         return "gradients are switched on inside inference mode"
-    if torch._C._is_tracing() or _len_torch_dispatch_stack() or not _function_modes_are_harmless():
+    if _compat.is_tracing() or len_torch_dispatch_stack() or not _function_modes_are_harmless():
         return "a tracer or a torch mode is watching the operations"
     if has_unknown_hooks() and (not tensors or needs_gradients(tensors)):
         return UNKNOWN_HOOKS
@@ -67,16 +64,16 @@ def why_not_plain(tensor: Tensor) -> str | None:
         return f"an operand is a {type(tensor).__name__}, not a plain tensor"
     if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided or tensor.is_neg() or tensor.is_quantized:
         return "an operand is a meta, nested, sparse, quantised or lazily negated tensor"
-    if not torch._C._has_storage(tensor) or (not tensor.data_ptr() and tensor.numel()):
+    if not _compat.has_storage(tensor) or (not tensor.data_ptr() and tensor.numel()):
         return "an operand has no storage"
     return None
 
 
 def _function_modes_are_harmless() -> bool:
     """`torch.set_default_device` is a mode too."""
-    if not _len_torch_function_stack():
+    if not len_torch_function_stack():
         return True
-    return all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+    return all(isinstance(mode, DeviceContext) for mode in get_current_function_mode_stack())
 
 
 def is_aligned(tensor: Tensor) -> bool:
@@ -98,7 +95,7 @@ def signature(tensor: Tensor) -> tuple[Any, ...]:
 
 def rough_signature(tensors: Sequence[Any]) -> Hashable:
     """A quick guess at which plan to try. None if even asking for it could be seen."""
-    if type(tensors[0]) not in _PLAIN_TYPES or _len_torch_function_stack():
+    if type(tensors[0]) not in _PLAIN_TYPES or len_torch_function_stack():
         return None
     return torch.is_grad_enabled(), torch.numel(tensors[0])  # the method would show in a TorchScript trace
 
@@ -120,7 +117,7 @@ def matcher(tensors: Sequence[Tensor], any_size: Container[int] = ()) -> Callabl
     """
     sizes, strides = zip(*_layouts(tensors, any_size), strict=True)
     try:
-        guards: Any = torch._C._dynamo.guards.TensorGuards
+        guards: Any = _compat.dynamo_guards.TensorGuards
         check = _without_exceptions(
             guards(*tensors, dynamic_dims_sizes=[*sizes], dynamic_dims_strides=[*strides]).check
         )
@@ -129,7 +126,7 @@ def matcher(tensors: Sequence[Tensor], any_size: Container[int] = ()) -> Callabl
         return partial(_matches_in_python, _description(tensors, any_size), any_size)
     device_type = tensors[0].device.type
     autocast = autocast_dtype(device_type)
-    if autocast is None and not _len_torch_function_stack():
+    if autocast is None and not len_torch_function_stack():
         return check
     # It knows neither autocast's dtype nor which modes are on.
     return lambda *tensors: (

@@ -8,15 +8,15 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch.library import _defs, _impls
+
+from .._compat import dispatch_dump, library_defs, library_impls
 
 # Torch lists each registration from Python, as "aten/mean.dim/CPU", but keeps no count of changes. So we go by how many
 # there are, and in case one has replaced another, by the numbers of definitions and of libraries: each holds the list.
-REGISTRY_PROBES: tuple[Callable[[], int], ...] = (_impls.__len__, _defs.__len__, partial(sys.getrefcount, _impls))
+REGISTRY_PROBES = (library_impls.__len__, library_defs.__len__, partial(sys.getrefcount, library_impls))
 
 # The dispatch keys that a dense tensor on a CPU or GPU passes through.
 _DENSE_KEYS = re.compile(r"(Autograd|Autocast)?(CPU|CUDA|XPU)?|Composite\w*Autograd\w*|ADInplaceOrView|BackendSelect")
@@ -31,7 +31,7 @@ def overridden_operators() -> tuple[str, ...]:
     global _last
     (seen, names), (implementations, definitions, libraries) = _last, REGISTRY_PROBES
     if (counts := (implementations(), definitions(), libraries())) != seen:
-        found = (entry.split("/") for entry in _impls.copy() if entry.startswith("aten/"))
+        found = (entry.split("/") for entry in library_impls.copy() if entry.startswith("aten/"))
         names = tuple(sorted({name for _, name, key in found if _DENSE_KEYS.fullmatch(key) and _is_foreign(name, key)}))
         _last = counts, names
     return names
@@ -47,5 +47,5 @@ def objection_to_overrides() -> str | None:
 
 def _is_foreign(name: str, key: str) -> bool:
     """Torch registers some of its own kernels from Python too. But its `library` module does so for the caller."""
-    table = torch._C._dispatch_dump(f"aten::{name}")
+    table = dispatch_dump(f"aten::{name}")
     return not re.search(rf"^{key}(\[alias\])?: registered at {re.escape(_TORCH)}(?!_?library)", table, re.MULTILINE)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _compat
 from ..backends import selection
 from ..backends.interface import Backend, Launch, Task
 from ..errors import BackendFailure, Declined, NotNow, declining
@@ -155,7 +156,7 @@ def _run_in_steps(
 ) -> Any:
     tensors = dict(zip(work.given, operands, strict=False))
     # The decomposition holds autocast's casts already. Gradients are tracked only for a second derivative.
-    with torch._C._DisableAutocast(), torch.no_grad() if work.has_original and torch.is_grad_enabled() else _AS_IT_IS:
+    with _compat.DisableAutocast(), torch.no_grad() if work.has_original and torch.is_grad_enabled() else _AS_IT_IS:
         for call in before:
             call(tensors)
         if kernels is not None:
@@ -192,7 +193,7 @@ def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
     # Inductor's allocators skip the dispatcher, but know only the current device.
-    direct: Any = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    direct: Any = getattr(_compat.dynamo_guards, f"_empty_strided_{device.type}", None)
     if direct is not None and (device.type == "cpu" or _device_count() == 1):
         return partial(direct, shape, strides, dtype)
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)

@@ -7,7 +7,6 @@ import copy
 import inspect
 import math
 import operator
-import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import _compat
 from ..errors import raise_if_foreign
 from . import attributes, modules
 from .functions import Globals
@@ -40,15 +40,14 @@ _PURE = (
 )
 PURE_IDS = frozenset(map(id, _PURE))
 
-_C: Any = torch._C
 # Questions about torch's state. The answers to the first kind change inside a `with` of the code's own.
 _MODE_QUESTIONS = (
     *(torch.is_grad_enabled, torch.is_autocast_enabled, torch.get_autocast_dtype),
     *(torch.is_autocast_cpu_enabled, torch.get_autocast_cpu_dtype, torch.get_autocast_gpu_dtype),
 )
 _OTHER_QUESTIONS = (
-    *(torch.get_default_dtype, torch.is_inference_mode_enabled, _C._is_tracing, _C._get_tracing_state),
-    *(_C._get_deterministic_algorithms, torch.cuda.is_available, torch.cuda.get_device_capability),
+    *(torch.get_default_dtype, torch.is_inference_mode_enabled, _compat.is_tracing, _compat.get_tracing_state),
+    *(_compat.get_deterministic_algorithms, torch.cuda.is_available, torch.cuda.get_device_capability),
     *(torch.cuda.is_current_stream_capturing, getattr(torch.xpu, "is_current_stream_capturing", None)),
 )
 
@@ -116,7 +115,7 @@ class _Super:
 
 def _super(tracer: State, cls: Any = None, owner: Any = None) -> _Super:
     if cls is None:  # as Python does, from the calling function's cell and first argument
-        frame: Any = sys._getframe()
+        frame: Any = _compat.getframe()
         while type(frame.f_globals) is not Globals:
             frame = frame.f_back
         cls, owner = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
@@ -251,12 +250,10 @@ _HANDLED: dict[Any, Callable[..., Any]] = {
     vars(torch.autograd.Function)["apply"].__func__: _apply_function,
     nn.Module.__init__: modules.initialise,
     nn.Module.__getattr__: modules.get_member,
-    nn.Module._wrapped_call_impl: modules.call,
+    _compat.WRAPPED_CALL_IMPL: modules.call,
     **{question: partial(_ask, question) for question in (*_MODE_QUESTIONS, *_OTHER_QUESTIONS) if question},
     **{cls: partial(_Scope, cls) for cls in (torch.autocast, torch.no_grad, torch.enable_grad)},
     # A trace is used only on plain tensors, and under no mode that changes what operations do.
-    **dict.fromkeys(
-        (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic), lambda *args: False
-    ),
+    **dict.fromkeys(_compat.HAS_TORCH_FUNCTION, lambda *args: False),
 }
 HANDLERS = {id(function): handler for function, handler in _HANDLED.items()}

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from ..hooks import CALL_IMPL, GLOBAL_HOOKS, HOOKS
+from .._compat import CALL_IMPL, GLOBAL_HOOKS, HOOKS
 from . import attributes
 from .containers import item
 from .guard import MISSING, Check, Read

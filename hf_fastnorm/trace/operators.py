@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tag, Tensor
-from torch._C import DispatchKey
-from torch.utils._pytree import tree_leaves
 
+from .._compat import DispatchKey, storage_of, tree_leaves
 from ..errors import Declined
 from ..modes import ThreadLocalDispatchMode
 from .ir import WARNINGS_RAISE
@@ -21,10 +20,6 @@ _COPIES = (aten.clone, aten._to_copy, aten._unsafe_view)  # what `reshape` and i
 call_without_warning: Callable[..., Any] = FunctionType(
     (lambda function, args, kwargs: function(*args, **kwargs)).__code__, WARNINGS_RAISE
 )
-
-
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 class OperatorCheck(ThreadLocalDispatchMode):

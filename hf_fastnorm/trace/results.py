@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import TensorBase
 
+from .._compat import TensorBase, storage_of
 from .ir import Kind, Node, Value, check, values_in
-from .operators import storage_of
 from .proxies import Proxy, map_nested, referent_of
 from .sizes import Number, Shape
 from .state import Effect, State, is_immutable, is_pinned

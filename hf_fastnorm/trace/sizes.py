@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import TensorBase
 
+from .._compat import TensorBase
 from .ir import Trace, Value
 from .proxies import ARITHMETIC, COMPARISONS
 from .state import State

@@ -9,20 +9,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import TensorBase
 
+from .. import _compat
+from .._compat import TensorBase, storage_of
 from ..errors import Declined, describe, raise_if_foreign
 from ..scope import Scope
 from . import attributes
 from .containers import items_of
 from .ir import Kind, Node, Value
-from .operators import OperatorCheck, call_without_warning, storage_of
+from .operators import OperatorCheck, call_without_warning
 from .proxies import Proxy, Referent, referent_of
 from .sizes import Number, Shape, shape_of
 from .state import C_METHODS, TENSORS, State, is_immutable
-
-_C: Any = torch._C
-_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft)
 
 # Fields and operations whose answers follow from the operands' dtypes, devices and numbers of dimensions.
 _KIND_FIELDS = {
@@ -72,12 +70,12 @@ def is_operation(function: Any) -> bool:
     if kind is BuiltinFunctionType:
         name = function.__name__
         is_public = not name.startswith("_") or hasattr(torch.ops.aten, name)
-        return is_public and any(getattr(space, name, None) is function for space in _NAMESPACES)
+        return is_public and any(getattr(space, name, None) is function for space in _compat.FUNCTION_NAMESPACES)
     if kind is FunctionType:
         return function.__globals__.get("__name__") == "torch._tensor"
     if kind in C_METHODS:
         return function.__objclass__ is TensorBase
-    return issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return issubclass(kind, _compat.OPERATOR_TYPES)
 
 
 def new_tensor(tracer: State, example: Tensor, value: Value, cls: type = Tensor, name: str = "a tensor") -> Referent:
@@ -305,7 +303,7 @@ class _UnderModes(NamedTuple):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with Scope() as scope:
-            scope.set(_C._set_grad_enabled, self.gradients, before=torch.is_grad_enabled())
+            scope.set(_compat.set_grad_enabled, self.gradients, before=torch.is_grad_enabled())
             for device, dtype, enabled in self.autocasts:
                 scope.set(partial(torch.set_autocast_dtype, device), dtype, before=torch.get_autocast_dtype(device))
                 scope.set(partial(torch.set_autocast_enabled, device), enabled, torch.is_autocast_enabled(device))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import native
+from ... import _compat, native
 from ...errors import BackendFailure
 from ...isolation import libcuda
 from ...scope import Scope, scoped
@@ -89,7 +89,7 @@ class LoadedKernel(NamedTuple):
             return int(checked(driver().cuFuncGetAttribute(attribute, self.in_primary_context)))
 
     def bind(self, blocks: int, block: tuple[int, int], arguments: bytes, pointers: Sequence[Pointer]) -> Launch:
-        stream = partial(torch._C._cuda_getCurrentRawStream, self.device_index)
+        stream = partial(_compat.cuda_raw_stream, self.device_index)
         if native.extension is None:
             return _PythonLaunch(self, blocks, block, arguments, pointers, stream)
         context, device = int(primary_context(self.device_index)), int(_device(self.device_index))

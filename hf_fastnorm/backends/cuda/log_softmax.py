@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
+from ... import _compat
 from ...bits import same_bits
 from ...errors import BackendFailure, Declined, Mismatch
 from ...isolation import isolated
@@ -68,7 +69,7 @@ def _launch(
 
 def address_of(tensor: Tensor) -> int:
     """For reading. `data_ptr` would first copy memory that is shared until it is written."""
-    start: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    start: int = _compat.data_address(tensor)
     return start + int(tensor.storage_offset()) * tensor.itemsize
 
 
@@ -139,9 +140,9 @@ def agrees(
     grad = values.new_empty(CHECKED_ROWS, 1).normal_(generator=generator).to(softmax_dtype)
     grad[8], grad[9] = 0.0, -0.0
 
-    expected = torch._log_softmax(logits.to(softmax_dtype), 1, False)
+    expected = _compat.log_softmax(logits.to(softmax_dtype), 1, False)
     incoming = torch.zeros_like(expected).scatter_(1, targets, grad)
-    expected_gradient = torch._log_softmax_backward_data(incoming, expected, 1, softmax_dtype).to(logits_dtype)
+    expected_gradient = _compat.log_softmax_backward_data(incoming, expected, 1, softmax_dtype).to(logits_dtype)
     picked, statistics = kernels.forward(logits, targets, saved := torch.zeros_like(logits))
     is_right = same_bits(picked, expected.gather(1, targets).float()) and same_bits(saved, logits)
     kernels.backward(saved, targets, statistics, grad, saved)

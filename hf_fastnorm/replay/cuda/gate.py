@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ... import _compat
 from ...errors import NotNow
 from ...scope import Scope, scoped
 
@@ -40,7 +41,7 @@ def closed_gate(scope: Scope) -> None:
     scope.change(_lock.acquire, _lock.release)
     if gc.isenabled():  # a finaliser's work on the GPU would end up in the graph
         scope.change(gc.disable, gc.enable)
-    if len(sys._current_frames()) == 1:
+    if len(_compat.current_frames()) == 1:
         return
     for library in OTHER_LIBRARIES:
         if library in sys.modules:
@@ -66,6 +67,6 @@ def _after_capture(function: Callable[..., Any], *args: Any) -> Any:
 
 def _is_any_thread_inside() -> bool:
     """The entry points are written in C, so a thread that is inside one shows a frame whose code names it."""
-    codes = {thread: frame.f_code for thread, frame in sys._current_frames().items()}
+    codes = {thread: frame.f_code for thread, frame in _compat.current_frames().items()}
     del codes[threading.get_ident()]
     return any(name in code.co_names for code in codes.values() for name in ENTRY_POINTS)

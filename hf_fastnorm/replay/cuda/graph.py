@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import native
+from ... import _compat, native
 from ...backends.cuda.launch import checked, driver, in_context, primary_context
 from ...isolation import RELAXED, capture_mode_swap, libcuda
 from ...scope import Scope, in_turn, scoped
@@ -29,7 +29,7 @@ Play = Callable[..., Sequence[Tensor] | None]
 
 
 def current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index)
+    return _compat.cuda_raw_stream(device.index)
 
 
 def is_in_green_context(device: torch.device) -> bool:
@@ -139,7 +139,7 @@ class _Launcher:
         in_place = [number for pair in self._addresses.items() for number in pair]
         numbers = (struct.pack(f"{len(items)}Q", *items) for items in (self._copied, in_place))
         outputs = tuple(self._outputs.allocators), self._outputs.finish
-        stream = partial(torch._C._cuda_getCurrentRawStream, self._device.index)
+        stream = partial(_compat.cuda_raw_stream, self._device.index)
         play: Play = native.extension.bind_graph(
             handles, self._in.packed, self._out.packed, *numbers, *outputs, stream, self
         )

@@ -9,14 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._compat import storage_of
 from ...errors import Declined
 from ...runtime.planner import allocator
 
 ALIGNMENT = 256  # cuBLAS picks its kernel by an address's alignment, up to this
-
-
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 def span(tensor: Tensor) -> int:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ... import _compat
 from ...backends.cuda import nvrtc
 from ...backends.cuda.launch import checked, driver, primary_context
 from ...errors import Declined, NotNow, declining
@@ -27,7 +28,6 @@ from .graph import Graph, capturing, current_stream, is_in_green_context
 MIN_FREE_BYTES = 512 << 20  # a program that only just fits must go on fitting
 MAX_STREAMS = 4  # each needs memory of its own
 
-_C: Any = torch._C
 PoolId = tuple[int, int]
 
 
@@ -149,7 +149,7 @@ class _Memory:
         """Tries whether a new tensor really comes from the pool."""
         with _allocating_in(self.device, self.pool):
             _probe = torch.empty(1, device=self.device)
-        if _C._cuda_checkPoolLiveAllocations(self.device.index, self.pool, set()):  # it is empty
+        if _compat.cuda_check_pool_allocations(self.device.index, self.pool, set()):  # it is empty
             raise NotNow("torch's allocator does not cache, or another memory pool is in use")
 
 
@@ -180,7 +180,7 @@ def _make_workspaces(stream: torch.cuda.Stream, inputs: Sequence[Any]) -> None:
 
 @scoped
 def _on_device(scope: Scope, device: torch.device) -> None:
-    scope.take(partial(_C._cuda_exchangeDevice, device.index), _C._cuda_maybeExchangeDevice)
+    scope.take(partial(_compat.cuda_exchange_device, device.index), _compat.cuda_maybe_exchange_device)
     checked(driver().cuCtxSetCurrent(primary_context(device.index)))  # a new thread has none yet
     # A cast that the function left in autocast's cache would never have been computed.
     scope.set(torch.set_autocast_cache_enabled, False, before=torch.is_autocast_cache_enabled())
@@ -188,14 +188,14 @@ def _on_device(scope: Scope, device: torch.device) -> None:
 
 @scoped
 def _on_stream(scope: Scope, stream: torch.cuda.Stream) -> None:
-    switch = partial(_C._cuda_setStream, stream.stream_id, stream.device_index, stream.device_type)
-    scope.change(switch, partial(_C._cuda_setStream, *_C._cuda_getCurrentStream(stream.device_index)))
+    switch = partial(_compat.cuda_set_stream, stream.stream_id, stream.device_index, stream.device_type)
+    scope.change(switch, partial(_compat.cuda_set_stream, *_compat.cuda_get_stream(stream.device_index)))
 
 
 @scoped
 def _allocating_in(scope: Scope, device: torch.device, pool: PoolId, holder: Scope | None = None) -> None:
     """Sends this thread's allocations to the pool. That counts as a use of the pool, which ends with `holder`."""
     begun: list[PoolId] = []
-    (holder or scope).defer(for_each(partial(_C._cuda_releasePool, device.index), begun))
-    begin = partial(_C._cuda_beginAllocateCurrentThreadToPool, device.index, pool)
-    scope.change(in_turn(begin, partial(begun.append, pool)), partial(_C._cuda_endAllocateToPool, device.index, pool))
+    (holder or scope).defer(for_each(partial(_compat.cuda_release_pool, device.index), begun))
+    begin = partial(_compat.cuda_begin_allocating, device.index, pool)
+    scope.change(in_turn(begin, partial(begun.append, pool)), partial(_compat.cuda_end_allocating, device.index, pool))
