@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import lru_cache, partial
 from types import (
     BuiltinFunctionType,
+    ClassMethodDescriptorType,
     CodeType,
     FunctionType,
     GetSetDescriptorType,
@@ -141,6 +142,8 @@ def bind(tracer: State, entry: Source, owner: Proxy | None, cls: type) -> Any:
         return tracer.wrap(recorder.attribute(entry, "__func__"))
     if kind is classmethod:
         return MethodType(tracer.wrap(recorder.attribute(entry, "__func__")), tracer.wrap_constant(cls))
+    if kind is ClassMethodDescriptorType:
+        return MethodType(tracer.wrap(entry), tracer.wrap_constant(cls))
     if kind is property or kind in C_FIELDS:
         return tracer.wrap(entry) if owner is None else _read_descriptor(tracer, entry, owner)
     if getter := find_in_class(tracer, kind, "__get__"):

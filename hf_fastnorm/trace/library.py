@@ -232,6 +232,7 @@ def _reset_variable(tracer: State, proxy: Any, token: _Token) -> None:
         del tracer.context[variable]
 
 
+_APPLY = vars(torch.autograd.Function)["apply"]  # a class method, which torch 2.16 has in C
 _HANDLED: dict[Any, Callable[..., Any]] = {
     type: _type,
     isinstance: _isinstance,
@@ -247,7 +248,7 @@ _HANDLED: dict[Any, Callable[..., Any]] = {
     ContextVar.get: _get_variable,
     ContextVar.set: _set_variable,
     ContextVar.reset: _reset_variable,
-    vars(torch.autograd.Function)["apply"].__func__: _apply_function,
+    getattr(_APPLY, "__func__", _APPLY): _apply_function,
     nn.Module.__init__: modules.initialise,
     nn.Module.__getattr__: modules.get_member,
     _compat.WRAPPED_CALL_IMPL: modules.call,
