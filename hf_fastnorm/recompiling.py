@@ -8,12 +8,14 @@ import dis
 import linecache
 import threading
 from bisect import bisect_left
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import WRAPPER_ASSIGNMENTS, lru_cache
 from types import CellType, CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .errors import raise_if_foreign
+
+Tree = TypeVar("Tree")
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _SCOPE_FLAGS = 0x10 | 0x40 | 0x8000000  # CO_NESTED, CO_NOFREE, CO_METHOD: they tell where the code was defined
@@ -42,6 +44,24 @@ def recompiled(definition: Definition, changed: ast.FunctionDef, added: Collecti
     except SyntaxError as error:
         raise_if_foreign(error)
         return None
+
+
+def copied(tree: Tree, replacements: Mapping[int, ast.AST] = {}) -> Tree:
+    """A node or a list of them. `replacements` go by the `id` of the node that they replace.
+
+    `copy.deepcopy` would take a third of `patch_model`'s time.
+    """
+    made: Any = tree
+    if isinstance(tree, list | tuple):
+        made = [copied(each, replacements) for each in tree]
+    elif id(tree) in replacements:
+        made = replacements[id(tree)]
+    elif isinstance(tree, ast.AST) and (tree._fields or tree._attributes):
+        made = ast.AST.__new__(type(tree))
+        vars(made).update(vars(tree))
+        if not isinstance(tree, ast.Constant):
+            vars(made).update({name: copied(each, replacements) for name, each in ast.iter_fields(tree)})
+    return made
 
 
 def cells_of(function: FunctionType) -> dict[str, CellType]:
@@ -89,15 +109,17 @@ def _compile(owner: str, definition: ast.FunctionDef, like: CodeType, added: Col
     flags = like.co_flags & __future__.annotations.compiler_flag
     compiled = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
     return next(
-        code for code in _nested(compiled) if (code.co_name, code.co_firstlineno) == (like.co_name, like.co_firstlineno)
+        code
+        for code in nested_codes(compiled)
+        if (code.co_name, code.co_firstlineno) == (like.co_name, like.co_firstlineno)
     )
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
-            yield from _nested(constant)
+            yield from nested_codes(constant)
 
 
 def _fingerprint(code: CodeType) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -40,3 +41,9 @@ def test_the_page_on_tracing(tmp_path):
     (tmp_path / "toy.py").write_text(script)
     printed = run_python("import runpy, sys; sys.stderr = sys.stdout; runpy.run_path(sys.argv[1])", tmp_path / "toy.py")
     assert shown[0] in printed and set(shown[1].splitlines()) <= set(printed.splitlines())
+
+
+def test_no_two_classes_have_one_name():
+    nodes = (node for path in ROOT.glob("hf_fastnorm/**/*.py") for node in ast.parse(path.read_text()).body)
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]

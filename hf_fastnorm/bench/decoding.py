@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-import itertools
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,30 +12,18 @@ from torch import Tensor
 
 from .. import patch_model, report
 from . import peers
-from .architectures import random_tokens, with_lora
-from .models import generate, new_model, shared_model, static_decoding
+from .architectures import with_lora
+from .models import embed, generate, new_model, padded, prompt, shared_model, static_decoding
 from .operations import Cases
-from .timing import OURS, STOCK, Case, Entries, Work, measure, measure_from_cold, time_in_turn, wall_clock
+from .timing import OURS, STOCK, Case, Entries, Work, measure_from_cold, wall_clock
 
 PROMPT, NEW_TOKENS = 128, 48
 NO_REPLAY = "ours, replay=False"
-RANDOM_CALLS = 200
 
 
 def _contenders(stock: Any) -> dict[str, Any]:
     ours, plain = (patch_model(peers.sharing_weights(stock), replay=each) for each in ("auto", False))
     return {STOCK: stock, OURS: ours, NO_REPLAY: plain}
-
-
-def _padded(batch: int, length: int, device: torch.device, side: slice) -> dict[str, Tensor]:
-    tokens = random_tokens(batch, length, device)
-    mask = torch.ones_like(tokens)
-    mask[1::2, side] = 0
-    return {"input_ids": tokens, "attention_mask": mask}
-
-
-def _prompt(batch: int, device: torch.device, length: int = PROMPT) -> dict[str, Any]:
-    return {**_padded(batch, length, device, slice(length // 4)), "pad_token_id": 0}
 
 
 def _decode(model: Any, inputs: dict[str, Any], call: int) -> Any:
@@ -51,7 +37,7 @@ def _measured(work: dict[str, Work], ours: Any, rounds: int, calls: int = 1) -> 
 
 
 def _decoding(load: Callable[[], Any], batch: int, device: torch.device, compiles: bool) -> Entries:
-    models, inputs = _contenders(load()), _prompt(batch, device)
+    models, inputs = _contenders(load()), prompt(batch, PROMPT, device)
     work: dict[str, Work] = {key: partial(_decode, model, inputs) for key, model in models.items()}
     if compiles:
         torch.compiler.reset()
@@ -81,58 +67,14 @@ def _with_hooks(name: str, device: torch.device) -> Any:
     return model
 
 
-def _unseen_lengths(name: str, device: torch.device) -> Entries:
-    """Each call has lengths of its own, so there are no outputs to compare."""
-    models, lengths = _contenders(shared_model(name, device)), itertools.count(2 * PROMPT, NEW_TOKENS)
-
-    def decode(model: Any, call: int) -> None:
-        _decode(model, _prompt(1, device, next(lengths)), call)
-
-    for model in models.values():
-        _decode(model, _prompt(1, device), 0)
-    clock = wall_clock(warm_ups=0)
-    return {
-        key: {"identical": None, "microseconds": [round(clock(partial(decode, models[key]))())]}
-        for key in (STOCK, OURS)
-    }
-
-
-def _embed(model: Any, inputs: dict[str, Tensor], call: int) -> Tensor:
-    return model(**inputs).last_hidden_state
-
-
 def _encoding(name: str, shape: tuple[int, int], device: torch.device) -> Entries:
-    models, inputs = _contenders(shared_model(name, device)), _padded(*shape, device, slice(-shape[1] // 4, None))
-    work: dict[str, Work] = {key: partial(_embed, model, inputs) for key, model in models.items()}
+    models, inputs = _contenders(shared_model(name, device)), padded(*shape, device, slice(-shape[1] // 4, None))
+    work: dict[str, Work] = {key: partial(embed, inputs, model) for key, model in models.items()}
     if device.type == "cuda":
         torch.compiler.reset()
         compiled = torch.compile(peers.sharing_weights(models[STOCK]), mode="reduce-overhead")
-        work[peers.COMPILED] = partial(_embed, compiled, inputs)
+        work[peers.COMPILED] = partial(embed, inputs, compiled)
     return _measured(work, models[OURS], calls=10, rounds=15)
-
-
-def _random_lengths(name: str, device: torch.device) -> Entries:
-    """The contenders take turns call by call: over a whole round the host's speed drifts by more than they differ."""
-    models, lengths = _contenders(shared_model(name, device)), random.Random(0).choices(range(8, 65), k=RANDOM_CALLS)
-    inputs = [_padded(1, length, device, slice(0)) for length in lengths]
-
-    def embed_all(model: Any, call: int) -> list[Tensor]:
-        return [_embed(model, each, call) for each in inputs]
-
-    def embed_next(model: Any, left: Iterator[dict[str, Tensor]], call: int) -> Tensor:
-        return _embed(model, next(left), call)
-
-    clock = wall_clock(warm_ups=0)
-    entries = measure(Case({key: partial(embed_all, model) for key, model in models.items()}, clock, rounds=0))
-    for _ in range(5):
-        patch_model(models[OURS])  # so that nothing has been recorded yet
-        patch_model(models[NO_REPLAY], replay=False)
-        calls: Entries = {key: {"microseconds": []} for key in models}
-        samplers = {key: clock(partial(embed_next, model, iter(inputs))) for key, model in models.items()}
-        time_in_turn(samplers, RANDOM_CALLS, calls)
-        for key, entry in entries.items():
-            entry["microseconds"].append(round(sum(calls[key]["microseconds"])))
-    return entries
 
 
 def decoding_cases(device: torch.device) -> Cases:
@@ -142,7 +84,6 @@ def decoding_cases(device: torch.device) -> Cases:
             yield f"{name}, {tokens}", partial(_decoding, partial(shared_model, name, device), 1, device, True)
         load = partial(shared_model, "qwen3-0.6b", device)
         yield f"qwen3-0.6b, padded batch of 16, {tokens}", partial(_decoding, load, 16, device, True)
-        yield f"qwen3-0.6b, unseen lengths, {NEW_TOKENS} tokens", partial(_unseen_lengths, "qwen3-0.6b", device)
         load = partial(new_model, "granite-3.1-1b-a400m", device)
         yield f"granite-3.1-1b-a400m (experts), {tokens}", partial(_decoding, load, 1, device, False)
         load = partial(_with_hooks, "qwen3-0.6b", device)
@@ -160,4 +101,3 @@ def decoding_cases(device: torch.device) -> Cases:
     encoder, shapes = ("bert-base", ((1, 32), (8, 128))) if on_gpu else ("minilm-l6", ((1, 16),))
     for shape in shapes:
         yield "{}, {} x {} with a mask".format(encoder, *shape), partial(_encoding, encoder, shape, device)
-    yield f"{encoder}, {RANDOM_CALLS} calls of random lengths", partial(_random_lengths, encoder, device)

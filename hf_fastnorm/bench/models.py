@@ -57,9 +57,15 @@ def static_decoding(model: Any, inputs: dict[str, Any], new_tokens: int, cache_l
     return decode
 
 
-def _prompt(device: torch.device) -> dict[str, Any]:
-    tokens = random_tokens(1, 8, device)
-    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "pad_token_id": 0}
+def padded(batch: int, length: int, device: torch.device, side: slice) -> dict[str, Tensor]:
+    tokens = random_tokens(batch, length, device)
+    mask = torch.ones_like(tokens)
+    mask[1::2, side] = 0
+    return {"input_ids": tokens, "attention_mask": mask}
+
+
+def prompt(batch: int, length: int, device: torch.device) -> dict[str, Any]:
+    return {**padded(batch, length, device, slice(length // 4)), "pad_token_id": 0}
 
 
 def _decode(inputs: dict[str, Any], model: Any, call: int) -> Any:
@@ -70,8 +76,8 @@ def _prefill(tokens: Tensor, model: Any, call: int) -> Tensor:
     return model(tokens, use_cache=False, logits_to_keep=1).logits
 
 
-def _embed(tokens: Tensor, model: Any, call: int) -> Tensor:
-    return model(tokens).last_hidden_state
+def embed(inputs: dict[str, Tensor], model: Any, call: int) -> Tensor:
+    return model(**inputs).last_hidden_state
 
 
 def _sizes(device: torch.device) -> tuple[tuple[str, ...], tuple[int, int]]:
@@ -97,7 +103,7 @@ def model_cases(device: torch.device) -> Cases:
         work = partial(_prefill, random_tokens(*shape, device))
         yield "{}, prefill {} x {}".format(name, *shape), partial(_large_input, name, device, work, 9)
     shape = (64, 512) if device.type == "cuda" else (2, 128)
-    work = partial(_embed, random_tokens(*shape, device))
+    work = partial(embed, {"input_ids": random_tokens(*shape, device)})
     yield "bert-base, {} x {}".format(*shape), partial(_large_input, "bert-base", device, work, 21)
 
 
@@ -116,7 +122,7 @@ def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
     def decoding(model: Any, backend: str) -> Any:
         config = CompileConfig(backend=backend, fullgraph=True)
         config._compile_all_devices = True
-        return static_decoding(model, _prompt(device), 96, 128, compile_config=config)
+        return static_decoding(model, prompt(1, 8, device), 96, 128, compile_config=config)
 
     def prefilling(model: Any, backend: str) -> Any:
         return partial(_prefill, tokens, torch.compile(model, backend=backend, fullgraph=True))
@@ -137,7 +143,7 @@ def compiled_cases(device: torch.device) -> Cases:
 
 def _first_call(name: str, device: torch.device) -> dict[str, dict[str, Any]]:
     """In a fresh process. Stock's time is of its second call, so all that torch sets up once counts against us."""
-    model, inputs, clock = shared_model(name, device), _prompt(device), wall_clock(warm_ups=0)
+    model, inputs, clock = shared_model(name, device), prompt(1, 8, device), wall_clock(warm_ups=0)
     expected = _decode(inputs, model, 0)
     outputs: list[Any] = []
     with tempfile.TemporaryDirectory() as os.environ["HF_FASTNORM_CACHE"]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 from .. import _compat
 from ..program.operations import aten
 from ..recipes import RMS_RECIPES, variance
-from ..runtime.autograd import BY_TORCH
+from ..runtime.autograd import BY_TORCH, Substitute
 from ..runtime.inline_cache import Operands
 from ..runtime.plans import Wording
 from ..runtime.region import FunctionRegion
@@ -29,24 +28,12 @@ def rms_results(request: Request, dtype: torch.dtype, weight_learns: bool) -> Na
     return ("input_grad",) + ("measured_grad",) * apart + ("weight_grad",) * weight_learns
 
 
-class _Saved(torch.autograd.Function):
-    """Has the saved value and the computed one's gradient, so a trace need not compute that again."""
-
-    @staticmethod
-    def forward(ctx: Any, computed: Tensor, saved: Tensor) -> Tensor:
-        return saved.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
 def of_rms_norm(request: Request, names: Names, results: Names, *tensors: Tensor) -> Operands:
     """The function that is traced, and that runs where there is no kernel."""
 
     def measure(wide: Tensor, eps: float) -> Tensor:
         computed = variance(leaves["measured"].float() if "measured" in leaves else wide, eps)
-        return _Saved.apply(computed, given["variance"])
+        return Substitute.apply(computed, given["variance"])  # so the kernel need not compute it again
 
     # Leaving inference mode also brings autograd back inside a registered operator.
     with torch.inference_mode(False), torch.enable_grad(), _compat.DisableAutocast():

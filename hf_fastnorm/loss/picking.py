@@ -13,7 +13,7 @@ from ..backends import cuda
 from ..backends.cuda import log_softmax
 from ..errors import BackendFailure, Declined, warn_once
 from ..modes import never_compiled
-from ..runtime.autograd import BY_TORCH
+from ..runtime.autograd import BY_TORCH, Substitute
 from ..runtime.checkpoints import saving_hooks
 from ..runtime.operands import interception, needs_gradients
 from . import pieces
@@ -87,7 +87,7 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
     if reason := "a second derivative may be taken" if torch.is_grad_enabled() else interception((grad,)):
         calls[BY_TORCH + reason] += 1
         return pieces.backward_at_once(
-            _Linked.apply(link, logits) if torch.is_grad_enabled() else logits, targets, grad
+            Substitute.apply(link, logits) if torch.is_grad_enabled() else logits, targets, grad
         )
 
     overwrites = not is_hooked and not _compat.task_keeps_graph()
@@ -99,15 +99,3 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
         calls[f"{IN_PIECES} backward"] += 1
         pieces.backward(logits, targets, grad, result)
     return result
-
-
-class _Linked(torch.autograd.Function):
-    """The values, in the place that `link` has in the graph."""
-
-    @staticmethod
-    def forward(ctx: Any, link: Tensor, values: Tensor) -> Tensor:
-        return values.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None

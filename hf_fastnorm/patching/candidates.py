@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import GLOBAL_HOOKS, HOOKS
+from ..recompiling import nested_codes
 from .syntax.find import ACTIVATION_NAME
 
 # Any norm's code must name one of these somewhere. Only the trace says whether it is one.
@@ -103,13 +104,7 @@ def _names_used(values: Iterable[Any], seen: set[FunctionType]) -> Iterator[str]
             function = inspect.unwrap(function)
         if isinstance(function, FunctionType) and function not in seen:
             seen.add(function)
-            names = list(_names_in(function.__code__))
+            codes = function.__code__, *nested_codes(function.__code__)
+            names = [name for code in codes for name in (*code.co_names, *code.co_freevars)]
             yield from names
             yield from _names_used(map(function.__globals__.get, names), seen)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from (*code.co_names, *code.co_freevars)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from torch import is_grad_enabled, nn
 
-from ..runtime.inline_cache import call_cached
+from ..runtime.inline_cache import NO_KEYWORDS, call_cached
 from .candidates import has_plain_forward
 from .patch import WHOLE_FORWARD, Patch, Role, Settings
 from .replay_host import new_replayer
@@ -17,7 +17,6 @@ from .sites import RotarySite, add_norm, sites_for
 from .syntax.find import Targets
 from .syntax.rewrite import Rewritten
 
-_NO_KEYWORDS: dict[str, Any] = {}
 # By the function's `id`. Like modules share one, and it goes with the last of them, since it holds the function.
 _shared: WeakValueDictionary[tuple[int, Targets], Rewritten] = WeakValueDictionary()
 
@@ -57,7 +56,7 @@ def run(patch: Patch, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str
         return module.forward(*args, **kwargs)
     if patch.rewritten is not None:
         check, current = patch.rewritten.latest
-        if check(function, (), _NO_KEYWORDS) is None:  # its code has been reloaded, or it has no sites
+        if check(function, (), NO_KEYWORDS) is None:  # its code has been reloaded, or it has no sites
             known = _shared.get((id(function), patch.settings.targets))
             current = function if known is None else known.current()
         if patch.replayer is not None and not is_grad_enabled():

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .. import native
+from ..trace.modules import STATE
 
 Class = TypeVar("Class", bound=type)
 
-STATE = "_fastnorm"  # a module holds its patch under this name, so rewritten code finds it on `self`
 RUN = "_fastnorm_run"  # what a call with hooks runs in the place of `forward`
 OWN_REFERENCES = 3  # to a namespace: its module, its patch, and the argument of `sys.getrefcount`
 _METHODS = frozenset(

@@ -7,13 +7,15 @@ tensor. So could a projection of the user's own, which may write each of its res
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from types import BuiltinFunctionType, ModuleType, NoneType
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._compat import GLOBAL_HOOKS, HOOKS
-from ..trace.guard import MISSING, READS, Check, Guard, GuardStep, Read
+from ..trace.guard import MISSING, Check, Guard, Read
+from ..trace.recorder import Recorder, Source
 from .candidates import home_of
 from .patch import STATE
 
@@ -31,79 +33,61 @@ def objection_to_overtaking(
 
     Each path is a dotted name. It starts at the module if its first part is "", or else at a global.
     """
-    reader, objection = _Reader(module), None
+    reader, objection = _Reader(0, ()), None
+    root = reader.root(0, module, "self")
     for path in paths:
-        if not reader.changes_nothing(path, namespace):
+        if not reader.changes_nothing(root, path, namespace):
             name = ".".join(filter(None, path))
             objection = f"`{name}` would run first, and has hooks or code that may change the region's input"
             break
-    return Guard(reader.steps, 0, (), ()), objection
+    return reader.guard(()), objection
 
 
-class _Reader:
-    """Writes each thing that it looks at into a guard's steps. Values go by their slots there."""
+class _Reader(Recorder):
+    """Writes each thing that it looks at into the guard."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.steps, self._values = list[GuardStep](), list[Any]([module])
-
-    def changes_nothing(self, path: Sequence[str], namespace: dict[str, Any]) -> bool:
-        slot = self._read(Read.ITEM, self._read(Read.CONSTANT, 0, namespace), path[0]) if path[0] else 0
+    def changes_nothing(self, module: Source, path: Sequence[str], namespace: dict[str, Any]) -> bool:
+        callee = self.item(self.constant(namespace), path[0]) if path[0] else module
         for name in path[1:]:
-            if self._type(slot) in (Tensor, nn.Parameter):
+            if self.pin_type(callee) in (Tensor, nn.Parameter):
                 return True  # a method. Nothing is lifted past one that works in place.
-            slot = self._attribute(slot, name)
-        if issubclass(self._type(slot), nn.Module):
-            hooks = [self._read(Read.CONSTANT, 0, each) for each in GLOBAL_HOOKS]
-            return not any(map(self._length, hooks)) and self._only_computes(slot)
-        callee = self._value(slot)
-        return callee is None or _is_torchs_function(callee)
+            callee = self._member(callee, name)
+        if issubclass(self.pin_type(callee), nn.Module):
+            return not any(map(self._length, map(self.constant, GLOBAL_HOOKS))) and self._only_computes(callee)
+        return self.pin(callee) is None or _is_torchs_function(callee.value)
 
-    def _attribute(self, owner: int, name: str) -> int:
+    def _member(self, owner: Source, name: str) -> Source:
         """Without running a property, which might have effects of its own."""
-        if not isinstance(self._values[owner], nn.Module | ModuleType):
-            return self._read(Read.CONSTANT, 0, MISSING)
-        holder = self._read(Read.NAMESPACE, owner)
-        for key in ("_modules", "_parameters", "_buffers") if isinstance(self._values[owner], nn.Module) else ():
-            if name in self._values[holder][key]:
-                holder = self._read(Read.ITEM, holder, key)
-                break
-        return self._read(Read.ITEM, holder, name)
+        if not isinstance(owner.value, nn.Module | ModuleType):
+            return self.constant(MISSING)
+        state = self.read(Read.NAMESPACE, owner)
+        for table in ("_modules", "_parameters", "_buffers") if isinstance(owner.value, nn.Module) else ():
+            if name in state.value[table]:
+                return self.item(self.item(state, table), name)
+        return self.item(state, name)
 
-    def _only_computes(self, module: int) -> bool:
-        cls, state = self._read(Read.CONSTANT, 0, self._type(module)), self._read(Read.NAMESPACE, module)
-
-        def own(name: str) -> int:
-            return self._read(Read.ITEM, state, name)
+    def _only_computes(self, module: Source) -> bool:
+        cls = self.constant(self.pin_type(module))
+        own = partial(self.read, Read.ITEM, self.read(Read.NAMESPACE, module))
 
         def has(name: str) -> bool:
-            return self._type(own(name)) is not type(MISSING)
+            return self.pin_type(own(name)) is not type(MISSING)
 
-        methods = (self._value(self._read(Read.ATTRIBUTE, cls, name)) for name in ("forward", "__call__"))
+        methods = (self.pin(self.attribute(cls, name)) for name in ("forward", "__call__"))
         if not all(home_of(each).startswith(_LIBRARIES) for each in methods):
             return False
         if any(self._length(own(name)) for name in HOOKS) or has("forward") or (has("_call_impl") and not has(STATE)):
             return False
-        if self._value(own("inplace")) not in (MISSING, False):
+        if self.pin(own("inplace")) not in (MISSING, False):
             return False
         self._length(table := own("_modules"))
-        children = (self._read(Read.ITEM, table, name) for name in self._values[table])
-        return all(self._type(each) is NoneType or self._only_computes(each) for each in children)
+        children = (self.item(table, name) for name in table.value)
+        return all(self.pin_type(each) is NoneType or self._only_computes(each) for each in children)
 
-    def _read(self, action: Read, slot: int, key: Any = None) -> int:
-        self.steps.append(GuardStep(action, slot, key))
-        self._values.append(READS[action](self._values[slot], key))
-        return len(self._values) - 1
-
-    def _value(self, slot: int, check: Check = Check.IS) -> Any:
-        self.steps.append(GuardStep(check, slot, self._values[slot]))
-        return self._values[slot]
-
-    def _length(self, slot: int) -> Any:
-        return self._value(self._read(Read.LENGTH, slot), Check.SAME)
-
-    def _type(self, slot: int) -> type:
-        self.steps.append(GuardStep(Check.TYPE_IS, slot, kind := type(self._values[slot])))
-        return kind
+    def _length(self, table: Source) -> Any:
+        length = self.read(Read.LENGTH, table)
+        self.require(Check.SAME, length, length.value)
+        return length.value
 
 
 def _is_torchs_function(callee: Any) -> bool:

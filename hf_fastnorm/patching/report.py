@@ -50,7 +50,7 @@ class Report:
 
     @property
     def replay(self) -> dict[str, str]:
-        """By layer name: its gaps, how often it was replayed, and why not."""
+        """By layer name: how often it was replayed, and why not."""
         return {layer.name: _with_calls(layer.text, layer.calls, layer.while_idle) for layer in self._layers}
 
     def to_dict(self) -> dict[str, Any]:

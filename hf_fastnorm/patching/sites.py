@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from .._compat import len_torch_dispatch_stack, len_torch_function_stack
 from ..loss import LossTally
 from ..runtime import checkpoints, recompute
-from ..runtime.inline_cache import call_cached
+from ..runtime.inline_cache import NO_KEYWORDS, call_cached
 from ..runtime.operands import interception
 from ..runtime.plans import Wording
 from ..runtime.region import CHANGES_TOO_OFTEN, Region
@@ -35,7 +35,6 @@ from .syntax.losses import LOSS
 WITH_ADD = Wording(" with add", "add not fused: ")
 
 _ONE_INPUT = (ANY_INPUT,)
-_NO_KEYWORDS: dict[str, Any] = {}
 _WORDINGS = {"activation": Wording(), "norm": WITH_ADD, "rotary": Wording(" with rotary", "norms not fused: ")}
 
 
@@ -60,9 +59,9 @@ def add_norm(a: Any, b: Any, norm: Any, keeps_sum: bool) -> Any:
     """The site of every add before a norm."""
     if (region := add_region(norm, keeps_sum)) is not None:
         args = a, b, norm, keeps_sum
-        results = call_cached(region.inline_cache, region.calls, sum_and_norm, args, _NO_KEYWORDS)
+        results = call_cached(region.inline_cache, region.calls, sum_and_norm, args, NO_KEYWORDS)
         if results is NotImplemented:
-            results = region.slow_path(sum_and_norm, args, _NO_KEYWORDS)
+            results = region.slow_path(sum_and_norm, args, NO_KEYWORDS)
         if results is not None:
             return results
     return sum_and_norm(a, b, norm, keeps_sum)
@@ -78,10 +77,6 @@ def add_region(norm: Any, keeps_sum: bool) -> Region | None:
         whole = patch.regions[WHOLE_FORWARD]
         region = patch.regions[keeps_sum] = Region((keeps_sum, whole.likeness), whole.options, whole.calls, WITH_ADD)
     return region
-
-
-# As `Region.call` takes them: the function, its arguments, its keyword arguments, and why no kernel may serve it.
-RegionCall = tuple[Any, tuple[Any, ...], dict[str, Any], str | None]
 
 
 class Site:
@@ -109,15 +104,11 @@ class RotarySite(Site):
         self.function_name = function_name
 
     def __call__(self, module: nn.Module, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        region = self.region(module)
-        results = region and region.call(*self.region_call(module, function, args, kwargs))
-        return function(*args, **kwargs) if results is None else results
-
-    def region_call(
-        self, module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> RegionCall:
-        own, objection = hub.own_code(function)
-        return own, args, kwargs, objection
+        if region := self.region(module):
+            own, objection = hub.own_code(function)
+            if (results := region.call(own, args, kwargs, objection)) is not None:
+                return results
+        return function(*args, **kwargs)
 
 
 class LossSite(Site):
@@ -145,16 +136,11 @@ class LiftedSite(Site):
 
     def __call__(self, module: nn.Module, called: Any, *leaves: Any) -> Any:
         """`called` is the function that the code ends by calling, if it does."""
-        region = self.region(module)
-        if region and (results := region.call(*self.region_call(module, called, leaves, _NO_KEYWORDS))) is not None:
-            return results
+        if region := self.region(module):
+            own, objection = hub.own_code(called) if self._rotates else (self.inner and sum_and_norm, None)
+            if (results := region.call(self.function, (module, own, *leaves), NO_KEYWORDS, objection)) is not None:
+                return results
         return self.function(module, partial(self.inner, module, called) if self._rotates else called, *leaves)
-
-    def region_call(
-        self, module: nn.Module, called: Any, leaves: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> RegionCall:
-        own, objection = hub.own_code(called) if self._rotates else (self.inner and sum_and_norm, None)
-        return self.function, (module, own, *leaves), kwargs, objection
 
     def project(self, module: nn.Module, projection: Any, result: Any) -> Any:
         """For code that hands the region's result straight to a child, so that nothing else can have changed it."""
@@ -181,14 +167,14 @@ class LiftedSite(Site):
 
     def _objection_to_waiting(self, region: Region, module: nn.Module, callees: tuple[Any, ...]) -> str | None:
         holds, reason = region.overtaking
-        if holds is None or holds(module, (), _NO_KEYWORDS) is None:
+        if holds is None or holds(module, (), NO_KEYWORDS) is None:
             guard, reason = objection_to_overtaking(self._overtaking, module, self.function.__globals__)
             region.overtaking = guard.operands, reason
         if reason:
             return reason
         for index, callee in enumerate(callees):
             survey: Any = region.callee_surveys.get(index)
-            is_known = survey is not None and survey.guard.operands(callee, _ONE_INPUT, _NO_KEYWORDS) is not None
+            is_known = survey is not None and survey.guard.operands(callee, _ONE_INPUT, NO_KEYWORDS) is not None
             if reason := survey.objection if is_known else _objection_to_callee(region, index, callee):
                 return reason
         return None

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from .._compat import len_torch_dispatch_stack
-from ..runtime.inline_cache import call_cached
+from ..runtime.inline_cache import NO_KEYWORDS, call_cached
 from ..runtime.plans import Plans, follow
 from ..runtime.region import Region
 from ..trace.guard import Guard
@@ -18,7 +18,6 @@ from ..trace.ir import Kind, Node, Trace, inputs_of
 from ..trace.proxies import is_tensor, referent_of
 from ..trace.state import State
 
-_NO_KEYWORDS: dict[str, Any] = {}
 _shared: WeakValueDictionary[Hashable, Plans] = WeakValueDictionary()  # among like layers
 
 
@@ -61,7 +60,7 @@ class FusedCall:
         self.counters: list[Counter[str]] = [region.calls, *counters_in(trace.nodes)]
 
     def __call__(self, *operands: Tensor) -> Any:
-        results = call_cached(self._inline_cache, self._calls, None, operands, _NO_KEYWORDS)
+        results = call_cached(self._inline_cache, self._calls, None, operands, NO_KEYWORDS)
         if results is NotImplemented:
             # No play runs under a mode, so this one is ours: the region around this one is being traced.
             if len_torch_dispatch_stack():

@@ -213,3 +213,15 @@ class _PlannedNode:
                 self._plans.clear()
             self._plans[key] = plan
         return plan
+
+
+class Substitute(torch.autograd.Function):
+    """Gives `values`, in the place that `original` has in autograd's graph."""
+
+    @staticmethod
+    def forward(ctx: Any, original: Tensor, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

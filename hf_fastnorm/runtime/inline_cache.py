@@ -13,6 +13,7 @@ from ..backends.interface import Launch
 from .operands import modes
 
 Operands = tuple[Tensor, ...]
+NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Plan(NamedTuple):

@@ -14,7 +14,7 @@ from ..modes import never_compiled, without_modes
 from ..trace.guard import Guard
 from ..trace.tracer import RegionCode
 from . import checkpoints
-from .inline_cache import InlineCache, Operands, Plan, call_cached
+from .inline_cache import NO_KEYWORDS, InlineCache, Operands, Plan, call_cached
 from .operands import interception, signature, why_not_plain
 from .planner import Options
 from .plans import Decompositions, Plans, Wording, decomposed_as_called, follow, refusal
@@ -181,7 +181,7 @@ class FunctionRegion:
 
     def call(self, operands: Operands) -> Any:
         """What the function gives, or `()` with targets. None if no kernel ran."""
-        results = call_cached(self._plans.inline_cache, self._calls, None, operands, _NO_KEYWORDS)
+        results = call_cached(self._plans.inline_cache, self._calls, None, operands, NO_KEYWORDS)
         if results is not NotImplemented:
             return results
         entry = checkpoints.entry_for(self)
@@ -199,6 +199,3 @@ class FunctionRegion:
             self._check(operands)
             plan = self._plans.for_code(self._function, operands, self._target_count, self._has_original)
         return plan
-
-
-_NO_KEYWORDS: dict[str, Any] = {}

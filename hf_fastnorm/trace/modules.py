@@ -18,7 +18,7 @@ from .proxies import referent_of
 from .recorder import Source
 from .state import State
 
-PATCH = "_fastnorm"  # the attribute in which a patched module keeps its patch
+STATE = "_fastnorm"  # a module holds its patch under this name, so rewritten code finds it on `self`
 
 
 def initialise(tracer: State, module: Any) -> None:
@@ -64,7 +64,7 @@ def _call_forward(tracer: State, module: Any, args: tuple[Any, ...], kwargs: dic
     is_patched = source is not None and _entry(tracer, source, "_call_impl").value is not MISSING
     if source is None or not is_patched or type(forward) is not MethodType or forward.__self__ is not module:
         return forward(*args, **kwargs)
-    return tracer.call_patched(forward, _entry(tracer, source, PATCH), args, kwargs)
+    return tracer.call_patched(forward, _entry(tracer, source, STATE), args, kwargs)
 
 
 def _call_with_hooks(tracer: State, module: Any, args: Any, kwargs: Any) -> Any:
@@ -123,7 +123,7 @@ def _is_wrapped(tracer: State, module: Source) -> bool:
         return True
     if method.value is MISSING:
         return False
-    patch = _entry(tracer, module, PATCH)
+    patch = _entry(tracer, module, STATE)
     if recorder.pin_type(method) is not MethodType or method.value.__self__ is not patch.value:
         return True
     recorder.require(Check.IS_SLOT, recorder.attribute(method, "__self__"), patch.slot)

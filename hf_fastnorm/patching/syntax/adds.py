@@ -14,7 +14,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Iterator
 
-from .trees import copied
+from ...recompiling import copied
 
 FUSED, NORMED = "_fastnorm_add_norm", "_fastnorm_normed"
 
@@ -155,7 +155,7 @@ class _Fuser(ast.NodeTransformer):
         normed = ast.Name(NORMED, ast.Store())
         targets = ast.Tuple([normed, ast.Name(name, ast.Store())], ast.Store()) if keeps_sum else normed
         fused = ast.copy_location(ast.Assign([targets], self._fused_call(addition.value, call, keeps_sum)), addition)
-        return [fused, *aliases, _Replace(call, ast.Name(NORMED, ast.Load())).visit(user)]
+        return [fused, *aliases, copied(user, {id(call): ast.copy_location(ast.Name(NORMED, ast.Load()), call)})]
 
     def _can_sink(self, name: str, statement: ast.stmt, following: list[ast.stmt]) -> bool:
         """Whether `name = a + b` should move into both branches of the `if` after it, as in GPT-2.
@@ -177,11 +177,3 @@ class _Fuser(ast.NodeTransformer):
         branching.body += following[:length]
         branching.orelse += copied(following[:length])
         del following[:length]
-
-
-class _Replace(ast.NodeTransformer):
-    def __init__(self, old: ast.AST, new: ast.AST) -> None:
-        self._old, self._new = old, ast.copy_location(new, old)
-
-    def visit(self, node: ast.AST) -> ast.stmt:
-        return self._new if node is self._old else self.generic_visit(node)  # type: ignore[return-value]

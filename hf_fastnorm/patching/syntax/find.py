@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
+from ...recompiling import copied
 from .adds import FUSED, SCOPES, fuse_adds
 from .losses import LOSS, LOSS_CLASS, LOSS_FUNCTION, redirect_losses
 from .outline import Context, Grammar, Outlined, Outliner, dotted_root, sharing_in
-from .trees import copied
 
 ROTARY_NAME = re.compile(r"(?<![a-z])(rotary|m?rope|rot)(?![a-z])")
 ACTIVATION_NAME = re.compile(r"elu|silu|swish|mish|sigmoid|tanh|softplus|(?<![a-z])erf$", re.IGNORECASE)

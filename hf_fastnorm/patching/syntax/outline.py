@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .trees import copied
+from ...recompiling import copied
 
 INNER = "_fastnorm_inner"  # the parameter for a function that the region ends by calling
 

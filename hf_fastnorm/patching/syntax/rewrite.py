@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from ...errors import raise_if_foreign
-from ...recompiling import ast_lock, cells_of, clone, definition_of, recompiled
-from ...trace.guard import Check, Guard, GuardStep, Read
+from ...recompiling import ast_lock, cells_of, clone, copied, definition_of, recompiled
+from ...trace.guard import Guard
+from ...trace.recorder import Recorder
 from .find import Found, Targets, find_regions, narrowed
-from .trees import copied
 
 
 class _Layer(NamedTuple):
@@ -66,17 +65,14 @@ def _layers(function: Any) -> Iterator[_Layer]:
 
 def _guard(source: Any, layers: list[_Layer]) -> Guard:
     """For what a copy does not share with its original. Globals and the other cells are shared."""
-    owners: list[tuple[Any, tuple[str, ...]]]
-    owners = [(layer.function, ("__code__", "__defaults__", "__kwdefaults__")) for layer in layers]
-    owners += [(cell, ("cell_contents",)) for layer in layers for cell in layer.holders.values()]
-    steps, slots = [GuardStep(Check.IS, 0, source)], itertools.count(1)
-    for owner, names in owners:
-        steps.append(GuardStep(Read.CONSTANT, 0, owner))
-        owner_slot = next(slots)
-        for name in names:
-            steps.append(GuardStep(Read.FIELD, owner_slot, vars(type(owner))[name]))
-            steps.append(GuardStep(Check.IS, next(slots), getattr(owner, name)))
-    return Guard(steps, 0, (), ())
+    recorder = Recorder(0, ())
+    recorder.pin(recorder.root(0, source, "forward"))
+    for function, _, holders in layers:
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            recorder.pin(recorder.field(recorder.constant(function), FunctionType, name))
+        for cell in holders.values():
+            recorder.pin(recorder.field(recorder.constant(cell), CellType, "cell_contents"))
+    return recorder.guard(())
 
 
 def _rewritten_copy(layers: list[_Layer], targets: Targets, bind: Bind) -> tuple[FunctionType, dict[str, Any]] | None:

@@ -10,6 +10,7 @@ import struct
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -108,29 +109,20 @@ def _destroy_with(lifetime: Scope, destroy: Callable[..., int], handle: ctypes.c
     lifetime.defer(in_turn(swap, partial(destroy, handle), swap))
 
 
+@dataclass(eq=False)
 class _Launcher:
-    kept: object  # what must live as long as it can launch
+    _device: torch.device
+    _stream: int
+    _executable: int
+    _copied: Sequence[int]
+    _addresses: dict[int, int]
+    _in: Copies
+    _out: Copies
+    _outputs: Outputs
+    kept: object = field(init=False)  # what must live as long as it can launch
 
-    def __init__(
-        self,
-        device: torch.device,
-        stream: int,
-        executable: int,
-        copied: Sequence[int],
-        addresses: dict[int, int],
-        copy_in: Copies,
-        copy_out: Copies,
-        outputs: Outputs,
-    ) -> None:
-        self._device, self._stream, self._executable = device, stream, executable
-        self._copied, self._addresses, self._in, self._out, self._outputs = (
-            copied,
-            addresses,
-            copy_in,
-            copy_out,
-            outputs,
-        )
-        self._context, self._lock = int(primary_context(device.index)), threading.Lock()
+    def __post_init__(self) -> None:
+        self._context, self._lock = int(primary_context(self._device.index)), threading.Lock()
 
     def compiled(self) -> Play:
         """As `play`, but faster: csrc/host/graph_launch.cpp."""
