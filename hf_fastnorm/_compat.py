@@ -25,9 +25,7 @@ ATTRIBUTES = {
     "operator": "_op _op_dk _schema",
     "autograd node": "_input_metadata _sequence_nr",
     "module": "_modules _parameters _buffers _apply _call_impl _compiled_call_impl _replicate_for_data_parallel "
-    "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks _forward_hooks_with_kwargs "
-    "_forward_pre_hooks_with_kwargs",
-    "torch.nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
+    "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks",
     "aten": "_fused_rms_norm _log_softmax _to_copy _unsafe_view",
     "dynamo_guards": "TensorGuards _empty_strided_cpu",
     "eval_frame": "set_code_exec_strategy _FrameAction _FrameExecStrategy",
@@ -95,6 +93,19 @@ cuda_raw_stream, cuda_get_stream, cuda_set_stream = _cuda("getCurrentRawStream",
 cuda_exchange_device, cuda_maybe_exchange_device, cuda_sleep = _cuda("exchangeDevice", "maybeExchangeDevice", "sleep")
 cuda_begin_allocating, cuda_end_allocating = _cuda("beginAllocateCurrentThreadToPool", "endAllocateToPool")
 cuda_release_pool, cuda_check_pool_allocations = _cuda("releasePool", "checkPoolLiveAllocations")
+
+
+def forward_hooks(module: nn.Module) -> tuple[tuple[tuple[Any, bool], ...], ...]:
+    """Those that run before and those that run after, each with whether it takes the call's keywords."""
+    everyones: Any = nn.modules.module
+    before = everyones._global_forward_pre_hooks, module._forward_pre_hooks
+    after = everyones._global_forward_hooks, module._forward_hooks
+    numbers = module._forward_pre_hooks_with_kwargs | module._forward_hooks_with_kwargs
+    numbers |= everyones._global_forward_hooks_with_kwargs
+    return tuple(
+        tuple((hook, number in numbers) for table in tables for number, hook in table.items())
+        for tables in (before, after)
+    )
 
 
 def storage_of(tensor: Tensor) -> int:

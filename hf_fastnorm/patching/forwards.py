@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from torch import is_grad_enabled, nn
 
+from ..call_site import call_as_torch_does
 from ..runtime.inline_cache import NO_KEYWORDS, call_cached
 from .candidates import has_plain_forward
 from .patch import WHOLE_FORWARD, Patch, Role, Settings
@@ -61,7 +62,7 @@ def run(patch: Patch, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str
             current = function if known is None else known.current()
         if patch.replayer is not None and not is_grad_enabled():
             return patch.replayer(module, current, args, kwargs)
-        return current(module, *args, **kwargs)
+        return call_as_torch_does(current, module, args, kwargs)
     given = (module,) + args  # noqa: RUF005  (faster than unpacking)
     if region := patch.regions.get(WHOLE_FORWARD):
         results = call_cached(region.inline_cache, region.calls, function, given, kwargs)

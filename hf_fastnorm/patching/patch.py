@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import enum
+import gc
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -13,10 +15,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..modes import never_compiled
 from ..runtime.planner import Options
 from ..runtime.plans import Wording
 from ..runtime.region import Region
-from .namespace import STATE, Namespace, set_namespace
+from .namespace import OWN_REFERENCES, STATE, Namespace, set_namespace
 from .survey import likeness
 from .syntax.find import Targets
 
@@ -58,6 +61,7 @@ class Patch:
         self.class_forward: Callable[[], Any] = lambda: None  # weakly, the one that the last call met
         self.rewritten: Any = None  # a block's `forward`, with calls of its sites
         self.survey: Any = None  # a norm's latest, kept for the next report
+        self._references = OWN_REFERENCES  # to the module's `__dict__`: the most that were found to be harmless
         self.fuses_add = self.fuses_loss = False
         self.replayer: Any = None  # `replayer(module, run, args, kwargs)` serves calls without gradients
         self.displaced: dict[str, Any] = {}  # the module's attributes for a Hub kernel that gave way to the patch
@@ -69,6 +73,21 @@ class Patch:
         if self.role in (Role.NORM, Role.ACTIVATION) and WHOLE_FORWARD not in self.regions:
             wording = Wording(subject=f"the {self.role.value} {type(module).__name__}")
             self.regions[WHOLE_FORWARD] = Region(likeness(module), self.options, wording=wording)
+
+    @never_compiled
+    def owner(self) -> nn.Module:
+        """The module, for a method of ours that cannot tell on which module it was looked up."""
+        module: nn.Module = self.module()
+        if (references := sys.getrefcount(module.__dict__)) > self._references:
+            for other in gc.get_referrers(vars(module)):
+                if issubclass(type(other), nn.Module) and type(other) is not type(module):
+                    raise RuntimeError(
+                        f"hf_fastnorm: a {type(other).__name__} has taken over the `__dict__` of a patched "
+                        f"{type(module).__name__}, so this could mean either. Call `unpatch_model` before that, or "
+                        "give it a copy: `vars(new).update(vars(old))`"
+                    )
+            self._references = references  # searching all objects takes a tenth of a second
+        return module
 
     def retire(self, module: nn.Module) -> None:
         """Makes any method of ours that someone has kept act as the module's own, which keeps the module alive."""

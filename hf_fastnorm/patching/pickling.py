@@ -40,7 +40,7 @@ def _fill_in(module: nn.Module, patch: Patch, state: Any) -> None:
 
 def _reduce(patch: Patch, protocol: int) -> Any:
     """The unpatched module's state, and what it takes to patch it again."""
-    twin = stock_twin(patch.module(), patch)
+    twin = stock_twin(patch.owner(), patch)
     cls = type(twin)
     if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
         return twin.__reduce_ex__(protocol)  # the class has a way of its own, which gives an unpatched module
@@ -49,7 +49,7 @@ def _reduce(patch: Patch, protocol: int) -> Any:
 
 def _deepcopy(patch: Patch, memo: dict[int, Any]) -> Any:
     """A class that copies its `__dict__` itself, as a parametrised module's does, would give an unpatched copy."""
-    module = patch.module()
+    module = patch.owner()
     cls = type(module)
     if not hasattr(cls, "__deepcopy__"):
         reduce = copyreg.dispatch_table.get(cls)

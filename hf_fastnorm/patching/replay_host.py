@@ -62,8 +62,8 @@ class _SiteTracer(ReplayTracer):
             return self._may_wait(*map(_outside, args))
         if site is LiftedSite.project:  # without gradients it only calls the projection
             return args[2](args[3])
-        if type(site) is LossSite:  # a small call gains little from the loss's kernel
-            return args[1](*args[2:], **kwargs)
+        if type(site) is LossSite:
+            self.refuse("it computes a loss, which runs on a kernel of its own")
         if site is add_norm:
             region: Region | None = add_region(_outside(args[2]), args[3])
             code = partial(self.wrap_constant(sum_and_norm), *args)

@@ -81,10 +81,9 @@ class Replays:
         graphs = sum(len(segment.entries) for segment in segments)
         objections = [*dict.fromkeys(segment.objection for segment in segments if segment.objection)]
 
-        calls, gaps = counts.calls.copy(), []
+        inner_gaps = [part.removeprefix(f"{name}.") for part, each in parts.items() if each.is_gap and part != name]
+        calls, gaps = counts.calls.copy(), (inner_gaps or ["forward"]) if counts.is_gap else []
         if counts.refusal is not None:
-            refused = [part for part, each in parts.items() if each.refusal is not None and part != name]
-            gaps = [part.removeprefix(f"{name}.") for part in refused] or ["forward"]
             played = max((each.calls[REPLAYED] - counts.calls[REPLAYED] for each in parts.values()), default=0)
             moved = min(max(played, 0), calls[NOT_REPLAYED + counts.refusal])
             calls = (

@@ -40,7 +40,7 @@ class WeakForward:
     @not_compiled_itself
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         patch, function = self._patch, self._function
-        module = patch.module()
+        module = patch.module() if is_dynamo_compiling() else patch.owner()
         if is_dynamo_compiling():
             note_bypass(patch, module)
         elif get_eval_frame_callback() is not None:  # Dynamo is about to compile the function

@@ -23,6 +23,7 @@ class Counts:
         self.calls: Counter[str] = Counter()  # by how they were served
         self.unit: Counts | None = None  # of the module whose trace last took this one in, or its own
         self.refusal: str | None = None  # the latest reason why the module ran its own Python
+        self.is_gap = False  # no trace has held it since
         self._tallies: dict[Hashable, Tally] = {}
 
     def tally(self, increases: Sequence[Increase]) -> Tally:

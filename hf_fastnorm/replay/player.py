@@ -22,6 +22,7 @@ from .counting import Counts, Increase, uncounted
 from .cuda.segments import Segmented
 from .flags import flags_for
 from .fusing import counters_in
+from .policy import MAX_COPIED_BYTES
 
 REPLAYED = "replayed"
 GRAPH_DEVICE = "cuda"
@@ -37,9 +38,9 @@ class Call(NamedTuple):
 
 
 class ReplayTracer(Tracer):
-    def __init__(self, call: Call, device: torch.device, max_copied_bytes: int, changing: set[Hashable]) -> None:
+    def __init__(self, call: Call, device: torch.device, changing: set[Hashable]) -> None:
         super().__init__(call.args, call.kwargs, partial(_example_for, TENSORS in changing), device)
-        self.max_copied_bytes, self.changing = max_copied_bytes, changing
+        self.max_copied_bytes, self.changing = MAX_COPIED_BYTES[device.type], changing
         self.inner: list[Counts] = []  # of each module that the code has called
         self.increases: list[Increase] = []  # what else a real call would have counted
 
@@ -73,14 +74,14 @@ def _default_devices() -> tuple[torch.device, ...]:
 class Entry:
     """A guard, and what a replayer does for the calls for which that holds."""
 
-    def __init__(self, guard: Guard, call: Call) -> None:
-        self.guard = guard
+    def __init__(self, guard: Guard, call: Call, modules: int) -> None:
+        self.guard, self.modules = guard, modules  # how many calls of modules the tracer followed
         self.fetch = guard.remembering(tuple(range(2, 1 + len(call.args) + len(call.kwargs))))
 
 
 class Refusal(Entry):
-    def __init__(self, guard: Guard, call: Call, reason: str) -> None:
-        super().__init__(guard, call)
+    def __init__(self, guard: Guard, call: Call, reason: str, modules: int = 0) -> None:
+        super().__init__(guard, call, modules)
         self.reason, self._kinds = reason, _kinds(guard.operands(*call) or ())
 
     def covers(self, call: Call) -> bool:
@@ -101,13 +102,14 @@ class Player(Entry):
 
     def __init__(self, call: Call, tracer: ReplayTracer, counts: Counts) -> None:
         trace, guard, _ = tracer.run(*call)
-        super().__init__(guard, call)
+        super().__init__(guard, call, tracer.module_calls)
         debug(f"traced {type(call.args[0]).__name__}", trace, "under the guard", guard)
         inputs = guard.operands(*call)
         if inputs is None:
             raise Refused("what its code reads changes at every call", guard)
 
         tensors = {value: tracer.inputs[value] for value in trace.inputs if value.shape is not None}
+        # What the module holds keeps its shape and its address from call to call, unless the call itself replaces it.
         weights = {value for value, source in tensors.items() if not (source.is_argument or source in tracer.replaced)}
         self._count, self._kernels = len(tensors), max(tracer.kernels, 1)
         any_size = {place for place, value in enumerate(tensors) if value not in weights}
@@ -160,7 +162,7 @@ def new_entry(call: Call, new_tracer: Callable[[set[Hashable]], ReplayTracer], c
             continue
         except Refused as refused:
             debug(f"{type(call.args[0]).__name__} is not traced: {refused}", refused.guard)
-            return Refusal(refused.guard, call, str(refused))
+            return Refusal(refused.guard, call, str(refused), tracer.module_calls)
         except Exception as error:
             raise_if_foreign(error)
             debug(f"{type(call.args[0]).__name__} is not traced", error)

@@ -1,15 +1,16 @@
-"""One module's replay: when a call is traced, and which trace serves it."""
+"""One module's replay: which trace serves a call, or else the real code."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from ..call_site import call_as_torch_does
 from ..debug import debug, is_debugging
 from ..errors import NotNow, ignoring
 from ..isolation import require_free_to_synchronise
@@ -19,49 +20,50 @@ from ..runtime.overrides import overridden_operators
 from .agreement import agree, agree_with_copies, commit, committed_to_copies
 from .counting import Counts
 from .player import Call, Player, Refusal, ReplayTracer, new_entry
-
-# docs/replay.md gives the measurement behind each of these, and behind the graphs' bound in cuda/cache.py.
-CALLS_BEFORE_A_TRACE = 2
-CALLS_FOR_A_TRACE = 32  # a trace takes about as long as this many calls
-MAX_TRACES = 8  # that a module keeps. It is also how many tries anything gets before it counts as futile.
-MAX_WORK = {"cuda": 1e10, "cpu": 1e8}  # rows times a large weight's size. Beyond it the device sets the pace.
+from .policy import MAX_TRACES, MAX_WORK, TRACE_COST, Debt, Pace, large_weight_size, main_input
 
 NOT_REPLAYED = "not replayed: "
 _NEW = "such a call had not come often enough"
-_RESTLESS = "what its code reads changes too often"
+_MAX_FAILED_CHECKS = 4  # stock does not always repeat itself
 
-NewTracer = Callable[[Call, torch.device, int, set[Hashable]], ReplayTracer]
-
-
-class _Outer(threading.local):
-    call: object = None  # stands for a running call of a module that may yet be traced whole
+NewTracer = Callable[[Call, torch.device, set[Hashable]], ReplayTracer]
 
 
-_outer = _Outer()
+class _Outer(NamedTuple):
+    """A running call of a module's real code."""
+
+    debt: Debt
+    may_be_traced: bool  # then the modules inside it wait
+
+
+class _Running(threading.local):
+    outer: _Outer | None = None
+
+
+_running = _Running()
 
 
 class Replayer:
-    """It holds no module and no tensor. `always` lifts the limit on a call's size."""
+    """It holds no module and no tensor. `always` lifts the limit on a call's size, and allows more futile traces."""
 
     def __init__(self, always: bool, new_tracer: NewTracer) -> None:
         self.counts, self.players = Counts(), list[Player]()  # the last one used comes first
-        self._always, self._new_tracer, self._lock = always, new_tracer, threading.Lock()
+        self._always, self._new_tracer, self._lock, self._pace = always, new_tracer, threading.Lock(), Pace()
         self._refusals: list[Refusal] = []
+        self._refusals_left = self._refusal_period = MAX_TRACES * TRACE_COST  # calls
         self._weight_size: int | None = None
-        self._misses = 0.0
-        self._traces = self._plays = self._plays_at_last_miss = 0
-        self._unused = 0  # the traces in a row after which no call was served
-        self._last_outer: object = None
+        self._debt: Debt | None = None
+        self._last_outer: _Outer | None = None
 
     @never_compiled
     def __call__(
         self, module: nn.Module, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Gives what `run(module, *args, **kwargs)` does. It is for calls without gradients."""
-        main = _main_input(args, kwargs)
+        main = main_input(args, kwargs)
         if reason := self._objection(module, main):
             self.counts.calls[NOT_REPLAYED + reason] += 1
-            return run(module, *args, **kwargs)
+            return call_as_torch_does(run, module, args, kwargs)
         call = Call(run, (module, *args), kwargs)
         for player in self.players:
             if (inputs := player.inputs(call)) is None:
@@ -71,11 +73,7 @@ class Replayer:
                     return self._check(player, played, call, main.device)
             elif (played := player.play(inputs)) is not None:
                 commit(played[1])
-                player.plays += 1
-                player.tally.times += 1
-                self._plays, self._unused = self._plays + 1, 0
-                if player is not self.players[0]:
-                    self.players = [player, *(other for other in self.players if other is not player)]
+                self._note_play(player, module)
                 return played[0]
             if player.waste > MAX_TRACES + player.plays / MAX_TRACES:
                 self._retire(player, call, "its branches or its errors change from call to call")
@@ -92,47 +90,71 @@ class Replayer:
         if device is None or main.is_nested:
             return "only dense tensors on CUDA GPUs and CPUs are played"
         if self._weight_size is None:
-            self._weight_size = _large_weight_size(module)
+            self._weight_size = large_weight_size(module)
         rows = main.shape[:-1].numel() if main.is_floating_point() else main.numel()
         is_large = rows * self._weight_size > MAX_WORK[device] and not self._always
         return "the input is too large for Python to matter" if is_large else None
 
+    def _debt_of(self, module: nn.Module) -> Debt:
+        """That of the outermost module that is running, so that all of a model's traces count together."""
+        if (outer := _running.outer) is not None:
+            return outer.debt
+        if self._debt is None:
+            self._debt = Debt(module, free_traces=2 * MAX_TRACES if self._always else 2)
+        return self._debt
+
+    def _note_play(self, player: Player, module: nn.Module) -> None:
+        player.plays += 1
+        player.tally.times += 1
+        self._pace.note_play()
+        debt = self._debt_of(module)
+        debt.amount = max(debt.amount - player.modules, 0)
+        if self.counts.unit is not self.counts or self.counts.is_gap or player is not self.players[0]:
+            self.players = [player, *(other for other in self.players if other is not player)]
+            for counts in player.inner:
+                counts.unit, counts.is_gap = self.counts, False
+
     def _miss(self, call: Call, device: torch.device) -> Any:
         """Serves a call that no trace has played."""
-        for refusal in self._refusals:
-            if refusal.covers(call):
-                self._unused = 0
-                return self._run_in_parts(call, refusal.reason)
-        # A kind of call that comes only now and then, as a prompt does between steps, must first have cost as much.
-        self._misses += 1 if self._plays == self._plays_at_last_miss else CALLS_BEFORE_A_TRACE / CALLS_FOR_A_TRACE
-        self._plays_at_last_miss = self._plays
+        if refusal := self._refusal_for(call):
+            return self._run(call, refusal.reason)
+        self._pace.note_miss()
         # A module that the outer one calls again and again, as in a loop that generates, does not wait for it.
-        if _outer.call is not None and _outer.call is not self._last_outer:
-            self._last_outer = _outer.call
-            return self._run_whole(call)
+        if (outer := _running.outer) is not None and outer.may_be_traced and outer is not self._last_outer:
+            self._last_outer = outer
+            return self._run(call)
         for player in self.players if is_debugging() else ():
             cause = player.guard.failure(*call) or "its tensors are of another kind, or a check failed"
             debug(f"{type(call.args[0]).__name__} missed a trace: {cause}")
 
-        # Each trace that plays have not paid for, past the first few, makes the wait four times as long.
-        excess = max(self._unused - 1, self._traces + 1 - MAX_TRACES - self._plays // CALLS_FOR_A_TRACE, 0)
-        if self._misses > CALLS_BEFORE_A_TRACE * 4**excess and not self._lock.locked():
+        debt = self._debt_of(call.args[0])
+        if self._pace.is_due(debt) and not self._lock.locked():
             with self._lock:
-                entry = self._trace(call, device)
+                entry = self._trace(call, device, debt)
             if isinstance(entry, Refusal):
-                result = self._run_in_parts(call, entry.reason)  # if it raises, the input was at fault
+                result = self._run(call, entry.reason)  # if it raises, the input was at fault
                 self._refusals = [entry, *self._refusals][:MAX_TRACES]
                 return result
             if entry is not None and (inputs := entry.inputs(call)) and (played := entry.rehearse(inputs)):
                 return self._check(entry, played, call, device)
-        return self._run_in_parts(call, _RESTLESS) if excess else self._run_whole(call)
+        return self._run(call, "what its code reads changes too often" if self._pace.is_backing_off(debt) else None)
 
-    def _trace(self, call: Call, device: torch.device) -> Player | Refusal | None:
+    def _refusal_for(self, call: Call) -> Refusal | None:
+        refusal = next((refusal for refusal in self._refusals if refusal.covers(call)), None)
+        if refusal is not None:
+            self._pace.note_refusal()
+            self._refusals_left -= 1
+            if self._refusals_left < 0:  # its guard says nothing of sizes, values or free memory
+                self._refusal_period *= 4
+                self._refusals, self._refusals_left = [], self._refusal_period
+        return refusal
+
+    def _trace(self, call: Call, device: torch.device, debt: Debt) -> Player | Refusal | None:
         with ignoring(NotNow):
             require_free_to_synchronise(device)
-            self._misses, self._traces, self._unused = 0.0, self._traces + 1, self._unused + 1
-            max_copied_bytes = int(MAX_WORK[device.type]) // 32  # copying these takes about as long
-            entry = new_entry(call, partial(self._new_tracer, call, device, max_copied_bytes), self.counts)
+            self._pace.note_trace()
+            entry = new_entry(call, partial(self._new_tracer, call, device), self.counts)
+            debt.amount += TRACE_COST * entry.modules
             if isinstance(entry, Player):
                 self.players = [entry, *self.players][:MAX_TRACES]
             return entry
@@ -143,7 +165,7 @@ class Replayer:
         copies = None
         with ignoring(torch.OutOfMemoryError):
             copies = committed_to_copies(played[1])
-        result = self._run_whole(call)
+        result = self._run(call)
         self._judge(player, played[0], copies, result, call, device)
         return result
 
@@ -152,10 +174,7 @@ class Replayer:
             require_free_to_synchronise(device)
             player.is_checked = copies is not None and agree(played, result) and agree_with_copies(copies)
             player.failed_checks += not player.is_checked
-        if player.is_checked:
-            for counts in player.inner:
-                counts.unit, counts.refusal = self.counts, None
-        elif player.failed_checks >= MAX_TRACES // 2:  # stock does not always repeat itself
+        if player.failed_checks >= _MAX_FAILED_CHECKS:
             self._retire(player, call, "its trace did not give the bits or the effects of the real call")
 
     def _retire(self, player: Player, call: Call, reason: str) -> None:
@@ -163,36 +182,14 @@ class Replayer:
         self.players = [other for other in self.players if other is not player]
         self._refusals = [Refusal(player.guard, call, reason), *self._refusals][:MAX_TRACES]
 
-    def _run_whole(self, call: Call) -> Any:
-        """Runs the real code. The modules inside it start no traces, since one of this module may soon cover them."""
-        self.counts.calls[NOT_REPLAYED + _NEW] += 1
-        outer = _outer.call
+    def _run(self, call: Call, refusal: str | None = None) -> Any:
+        """Runs the real code. Without a refusal, a trace of this module may soon cover the modules inside it."""
+        self.counts.calls[NOT_REPLAYED + (refusal or _NEW)] += 1
+        if refusal:
+            self.counts.refusal, self.counts.is_gap = refusal, True
+        module, outer = call.args[0], _running.outer
         try:
-            _outer.call = object()
-            return call.function(*call.args, **call.kwargs)
+            _running.outer = _Outer(self._debt_of(module), refusal is None)
+            return call_as_torch_does(call.function, module, call.args[1:], call.kwargs)
         finally:
-            _outer.call = outer
-
-    def _run_in_parts(self, call: Call, reason: str) -> Any:
-        """Runs the real code, and lets the modules inside it be replayed."""
-        self.counts.calls[NOT_REPLAYED + reason] += 1
-        self.counts.refusal = reason
-        return call.function(*call.args, **call.kwargs)
-
-
-def _large_weight_size(module: nn.Module) -> int:
-    """Of a matrix that only a tenth exceed: neither an embedding nor an adapter."""
-    sizes = sorted(
-        weight.numel() for weight in module.parameters() if type(weight) is nn.Parameter and weight.ndim == 2
-    )
-    return sizes[len(sizes) * 9 // 10 - 1] if sizes else 1
-
-
-def _main_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The tensor whose rows say how large the call is: the first, masks and positions aside."""
-    for value in args:
-        if type(value) is Tensor:
-            return value
-    tensors = {name: value for name, value in kwargs.items() if type(value) is Tensor}
-    main = (value for name, value in tensors.items() if "mask" not in name and "position" not in name)
-    return next(main, next(iter(tensors.values()), None))
+            _running.outer = outer

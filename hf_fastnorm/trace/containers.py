@@ -36,6 +36,8 @@ def set_item(tracer: State, mapping: Proxy, key: Any, value: Any, proxy_for_key:
     if earlier := (source.items or {}).get(key):
         if type(earlier.value) is int:
             _note_counter(tracer, earlier, key)
+        if not source.is_argument and key not in written and proxy_for_key is None:
+            tracer.shared_reads.append((mapping, key, item(tracer, source, key)))
         tracer.replaced[earlier] = value
     written[key] = value
     base: Any = OrderedDict if isinstance(source.value, OrderedDict) else dict
@@ -159,7 +161,10 @@ def call_list_method(tracer: State, name: str, sequence: Any, /, *args: Any, **k
         return None if referent.items is None else referent.items.append(args[0])
     if any(type(each) is int for each in source.value):
         _note_counter(tracer, source, source.name)
-    result = getattr(items := items_of(tracer, sequence), name)(*args, **kwargs)
+    items = items_of(tracer, sequence)
+    if not source.is_argument and not any(container is sequence for container, _, _ in tracer.shared_reads):
+        tracer.shared_reads.append((sequence, None, tuple(items[: len(source.value)])))
+    result = getattr(items, name)(*args, **kwargs)
     tracer.effects.append(Effect(list.__setitem__, sequence, (slice(None), tuple(items))))
     return sequence if result is items else result
 

@@ -9,7 +9,7 @@ import math
 import operator
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial, reduce
 from itertools import chain, islice, product, repeat, zip_longest
@@ -24,6 +24,8 @@ from ..errors import raise_if_foreign
 from . import attributes, modules
 from .functions import Globals
 from .guard import MISSING, Read
+from .ir import WARNINGS_RAISE
+from .operators import call_without_warning
 from .proxies import Proxy, is_tensor, map_nested, referent_of, source_of
 from .sizes import Number, Shape, extreme, specialised
 from .state import State, is_immutable, is_pinned
@@ -190,10 +192,14 @@ def _apply_function(tracer: State, cls: Any, *args: Any) -> Any:
 class _Scope:
     """A `with` that sets autocast or grad mode. The tracer leaves any that the code does not."""
 
-    def __init__(
-        self, cls: Callable[..., AbstractContextManager[Any]], tracer: State, /, *args: Any, **kwargs: Any
-    ) -> None:
-        self._manager, self._scopes = cls(*args, **kwargs), tracer.scopes
+    def __init__(self, cls: Any, tracer: State, /, *args: Any, **kwargs: Any) -> None:
+        # Autocast warns of settings that it does not support, which a play would not repeat.
+        init = cls.__init__
+        strict = FunctionType(
+            init.__code__, init.__globals__ | WARNINGS_RAISE, None, init.__defaults__, init.__closure__
+        )
+        self._manager, self._scopes = object.__new__(cls), tracer.scopes
+        call_without_warning(strict, (self._manager, *args), kwargs)
 
     def __enter__(self) -> None:
         self._scopes.append(self._manager)

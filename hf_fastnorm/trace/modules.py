@@ -8,9 +8,8 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
-from .._compat import CALL_IMPL, GLOBAL_HOOKS, HOOKS
+from .._compat import CALL_IMPL, GLOBAL_HOOKS, HOOKS, forward_hooks
 from . import attributes
 from .containers import item
 from .guard import MISSING, Check, Read
@@ -47,6 +46,7 @@ def get_member(tracer: State, module: Any, name: str) -> Any:
 def call(tracer: State, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`nn.Module.__call__`."""
     referent = referent_of(module)
+    tracer.module_calls += 1
     source, in_class = referent.source, attributes.find_in_class(tracer, referent.cls, "_call_impl")
     is_torchs = in_class is not None and tracer.recorder.pin(in_class) is CALL_IMPL
     if not is_torchs or module._compiled_call_impl is not None or (source and _is_wrapped(tracer, source)):
@@ -68,21 +68,26 @@ def _call_forward(tracer: State, module: Any, args: tuple[Any, ...], kwargs: dic
 
 
 def _call_with_hooks(tracer: State, module: Any, args: Any, kwargs: Any) -> Any:
-    everyones = tracer.wrap_constant(torch_module)
-    for number, hook in (*everyones._global_forward_pre_hooks.items(), *module._forward_pre_hooks.items()):
-        if number in module._forward_pre_hooks_with_kwargs:
-            if (changed := hook(module, args, kwargs)) is not None:
-                args, kwargs = changed if type(changed) is tuple else ()
-        elif (changed := hook(module, args)) is not None:
+    """The guard goes by the hooks' places, not their numbers, so a trace serves a hook that is registered anew."""
+    referent = referent_of(module)
+    if referent.source is None:
+        tracer.refuse(f"it makes a {referent.name}, which has hooks")
+    hooks = tracer.recorder.read(Read.APPLY, referent.source, forward_hooks, f"{referent.name}.hooks")
+    before, after = tracer.wrap(hooks)
+    for hook, takes_keywords in before:
+        if (changed := hook(module, args, kwargs) if takes_keywords else hook(module, args)) is None:
+            continue
+        if takes_keywords:
+            args, kwargs = changed if type(changed) is tuple else ()
+        else:
             args = changed if isinstance(changed, tuple) else (changed,)
     try:
         result = _call_forward(tracer, module, tuple(args), dict(kwargs))
-    except Exception:
-        tracer.refuse(f"`{referent_of(module).name}`, which has hooks, raises")  # some of them would run even so
-    with_kwargs = getattr(everyones, "_global_forward_hooks_with_kwargs", ())
-    for number, hook in (*everyones._global_forward_hooks.items(), *module._forward_hooks.items()):
-        takes_kwargs = number in module._forward_hooks_with_kwargs or number in with_kwargs
-        changed = hook(module, args, kwargs, result) if takes_kwargs else hook(module, args, result)
+    except Exception as error:
+        tracer.notice(error)
+        tracer.refuse(f"`{referent.name}`, which has hooks, raises")  # some of them would run even so
+    for hook, takes_keywords in after:
+        changed = hook(module, args, kwargs, result) if takes_keywords else hook(module, args, result)
         result = result if changed is None else changed
     return result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._compat import TensorBase, storage_of
+from .guard import MISSING, same
 from .ir import Kind, Node, Value, check, values_in
 from .proxies import Proxy, map_nested, referent_of
 from .sizes import Number, Shape
@@ -32,20 +34,21 @@ def examples_in(tracer: State, result: Any) -> Any:
     return map_nested(example, result)
 
 
-def write_on_copies(tracer: State, max_bytes: int) -> dict[Value, Value]:
-    """Has the trace write into a copy of each tensor from outside, and copy that back as an effect.
+def write_on_copies(tracer: State) -> dict[Value, Value]:
+    """Has the trace write into a copy of each argument that it changes, and copy that back as an effect.
 
     So even such a write is held back. Gives the input that each copy is made of.
     """
     originals = {copy: tracer.input_for(tracer.inputs.pop(copy), copy.shape) for copy in tracer.written_tensors}
     if not originals:
         return originals
-    others = [value for value, source in tracer.inputs.items() if value.shape is not None and source.is_argument]
-    args = tuple(originals.values()), tuple(value for value in others if value not in originals.values()), max_bytes
-    if not _can_be_copied(
-        *map_nested(lambda value: tracer.inputs[value].value if value in tracer.inputs else value, args)
-    ):
-        tracer.refuse("it writes into a tensor from outside that is large, or shares its memory")
+    written, max_bytes = tuple(originals.values()), tracer.kernels * tracer.max_copied_bytes
+    plain = (value for value, source in tracer.inputs.items() if type(source.value) is Tensor)
+    others = tuple(value for value in plain if value not in written)
+    args = written, others, max_bytes
+    real: tuple[Any, Any] = map_nested(lambda value: tracer.inputs[value].value, (written, others))
+    if not _can_be_copied(*real, max_bytes):
+        tracer.refuse("it writes into an argument that is too large to copy, or that shares its memory")
     nodes, waiting, tracer.nodes = tracer.nodes, dict(originals), []
     tracer.nodes.append(Node(_can_be_copied, args, {}, [*values_in(args)], answer := Value(), Kind.HOST))
     tracer.nodes.append(Node(check, (answer, True, 0), {}, (answer,), None, Kind.SIZE))
@@ -63,6 +66,24 @@ def _can_be_copied(written: tuple[Tensor, ...], others: tuple[Tensor, ...], max_
     is_apart = len(storages) == len(written) and storages.isdisjoint(map(storage_of, others))
     is_like_a_copy = all(tensor.is_contiguous() and not tensor.storage_offset() for tensor in written)
     return is_apart and is_like_a_copy and sum(tensor.nbytes for tensor in written) <= max_bytes
+
+
+def check_unchanged(tracer: State, build: Callable[[Any], Any]) -> None:
+    """Ends the trace with checks that no other thread has changed what it has read and is about to replace."""
+    for container, key, read in tracer.shared_reads:
+        args = build(container), key, MISSING if read is MISSING else build(read)
+        tracer.nodes.append(Node(_still_holds, args, {}, [*values_in(args)], answer := Value(), Kind.HOST))
+        tracer.check(answer, True)
+
+
+def _still_holds(container: Any, key: Any, read: Any) -> bool:
+    if isinstance(container, list):
+        return len(container) == len(read) and all(map(_is_same, container, read))
+    return _is_same(dict.get(container, key, MISSING), read)
+
+
+def _is_same(now: Any, read: Any) -> bool:
+    return now is read or (is_immutable(now) and same(now, read))
 
 
 def fill(made: Any, attributes: dict[str, Any], items: dict[Any, Any]) -> None:

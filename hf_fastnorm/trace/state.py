@@ -47,7 +47,8 @@ class State(ABC):
         self.refusal: str | None = None
         self.inputs: dict[Value, Source] = {}
         self.nodes: list[Node] = []
-        self.kernels = 0
+        self.kernels, self.module_calls = 0, 1
+        self.max_copied_bytes = 0  # for each kernel, of the arguments that the code may write into
         self.numbers: dict[Hashable, Any] = {}  # the sizes, sums and checks so far, so that each is one node
         self.verdicts: dict[Hashable, Any] = {}  # what each kind of operation was seen to do
         self.answers: dict[Hashable, Any] = {}  # to questions about torch's state
@@ -55,6 +56,7 @@ class State(ABC):
         self.effects: list[Effect] = []
         self.written: dict[int, Any] = {}  # by the `id` of a dict or list from outside: what the code has put in it
         self.replaced: dict[Source, Any] = {}  # what the code has read from a dict, and what it then put in its place
+        self.shared_reads: list[tuple[Any, Any, Any]] = []  # of those that are no argument's: container, key, value
         self.changing: set[Hashable] = set()  # the keys of the integers among those, and perhaps TENSORS
         self.written_tensors: dict[Value, None] = {}  # the inputs that the code writes into
         self.context: dict[ContextVar[Any], Any] = {}  # what the code has set

@@ -51,6 +51,7 @@ _IDLE = {
     "cuda",
     "dropout",
 }
+_KERNELS_IN_A_LAYER = 64
 _VIEWS_AT_SOME_SHAPES = {"einsum", "sum_to_size"}
 
 
@@ -118,6 +119,8 @@ def operate(tracer: State, operation: Any, args: tuple[Any, ...], kwargs: dict[s
         tracer.require_play("what it does depends on the values in its input")
     if name in _VALUE_READS or (name == "tensor_split" and type((*args, None)[1]) is Proxy):
         tracer.refuse("what it does depends on the values in a tensor")
+    if name == "dropout" and len(args) == 3 and all(args[1:]):  # on an empty example no operator would show it
+        tracer.refuse("it calls `dropout`, which draws random numbers")
     if name in _HIDDEN_EFFECTS:
         tracer.refuse(f"it calls `{name}` on a tensor")
     if name in ("size", "numel", "nelement", "__len__", "__hash__", "__iter__"):
@@ -263,8 +266,11 @@ def _run_checked(
         for value in (value for storage, value in tensors if storage == written):
             writes.append(value)
             if source := tracer.inputs.get(value.base or value):
-                if isinstance(source.value, torch.nn.Parameter):
-                    raise Declined(f"it changes the weight `{source.name}`")
+                # Copying a module's own tensor back could undo what another thread has written meanwhile.
+                if type(source.value) is not Tensor or not source.is_argument:
+                    raise Declined(f"it writes into `{source.name}`")
+                if source.value.nbytes > _KERNELS_IN_A_LAYER * tracer.max_copied_bytes:
+                    raise Declined("it writes into an argument that is too large to copy")
                 tracer.require_known_change(TENSORS)
                 tracer.written_tensors[value.base or value] = None
 

@@ -24,7 +24,7 @@ from .guard import Check, Guard, Read
 from .ir import Trace
 from .proxies import Proxy, Referent, map_nested, referent_of
 from .recorder import Recorder, Source
-from .results import Builder, examples_in, write_on_copies
+from .results import Builder, check_unchanged, examples_in, write_on_copies
 from .sizes import Number, Shape
 from .state import UNIQUE, Restart, State, Stop, is_immutable, is_pinned
 
@@ -78,8 +78,6 @@ class RegionCode:
 class Tracer(State):
     """Call `run` once, and then `close`. With a `device` the trace is for replay there, and may have effects."""
 
-    max_copied_bytes = 0  # of the tensors from outside that the code may write into
-
     def __init__(
         self,
         args: tuple[Any, ...],
@@ -127,9 +125,8 @@ class Tracer(State):
         vars(self).clear()
 
     def _follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        declared = (
-            function.__code__.co_varnames[: function.__code__.co_argcount] if type(function) is FunctionType else ()
-        )
+        code = function.__code__ if type(function) is FunctionType else None
+        declared = (code.co_varnames[: code.co_argcount] if code else ()) or ("self" if self.device else "argument",)
         names = ["function", *(*declared, *["argument"] * len(args))[: len(args)], *kwargs]
         roots = enumerate((function, *args, *kwargs.values()))
         callee, *given = (self.wrap(self.recorder.root(slot, value, names[slot])) for slot, value in roots)
@@ -142,9 +139,11 @@ class Tracer(State):
         self._guard_identities()
         if self.device is None:
             return map_nested(_value_in_region, result), examples_in(self, result)
-        build = Builder(self, write_on_copies(self, self.max_copied_bytes)).build
+        build = Builder(self, write_on_copies(self)).build
         effects = tuple((method, build(container), *map(build, rest)) for method, container, rest in self.effects)
-        return (build(result), effects), None
+        built = build(result), effects
+        check_unchanged(self, build)
+        return built, None
 
     def finish(self) -> None:
         """Runs after the code, while the guard can still grow."""

@@ -209,6 +209,20 @@ def test_regions_count_replayed_calls_like_any_other(device):
     assert counts[0] == counts[1] and replayed_calls(patched)
 
 
+def test_a_call_with_labels_keeps_its_loss_and_replays_the_rest(device):
+    stock, patched = twins(device=device)
+    with replaying(patched):
+        for _ in range(8):
+            assert_same(*(model(tokens(device), labels=tokens(device)).loss for model in (patched, stock)))
+    assert all_calls(patched, "loss").total() == 8 and units(patched) == {"model"}
+
+
+def test_a_recurrent_state_is_written_as_in_stock(device):
+    config = transformers.MambaConfig(vocab_size=64, hidden_size=32, num_hidden_layers=2, state_size=4)
+    stock = randomise_norms(transformers.MambaForCausalLM(config)).to(device).eval()
+    assert_generate_alike(stock, patch_model(copy.deepcopy(stock)), count=16)
+
+
 def test_calls_with_gradients_are_not_replayed(device):
     _, patched = twins("bert", device, replay="auto")
     with torch.enable_grad():

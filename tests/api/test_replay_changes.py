@@ -2,7 +2,8 @@
 
 import copy
 import random
-from contextlib import nullcontext
+import sys
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
@@ -230,7 +231,7 @@ def test_hooks_fire_as_in_stock(place, device):
     race.settle()
     with without_python():
         race.decoders[1].step()
-    assert not seen
+    assert not seen and not gaps(race.models[1])
 
 
 SURPRISES = {
@@ -311,6 +312,54 @@ def test_a_hook_that_keeps_outputs_is_part_of_the_trace(device):
         race.decoders[1].step()
     assert_same(*([listed, [*named.values()]] for listed, named in kept))
     assert counts[0] == counts[1] and last(race.models[1]).mlp.down_proj.latest is kept[1][1][1]
+
+
+def test_a_hook_that_is_registered_anew_for_each_call(device):
+    race = Race(*twins(device=device, replay="auto"))
+    for step in range(12):
+        vector = torch.randn(192, device=device)
+        with ExitStack() as stack:
+            for model in race.models:
+                stack.enter_context(last(model).mlp.register_forward_hook(lambda _, a, out, v=vector: out + v))
+            expected = race.decoders[0].step().logits
+            with without_python() if step > 4 else nullcontext():
+                assert_same(race.decoders[1].step().logits, expected)
+
+
+def test_a_setting_that_changes_at_every_call_costs_few_traces(monkeypatch, capsys):
+    race = Race(*twins(replay="auto"))
+    monkeypatch.setenv("HF_FASTNORM_DEBUG", "1")
+    for step in range(100):
+        for model in race.models:
+            model.model.layers[0].self_attn.scaling = 1 / (step + 1)
+        race.step()
+    printed = capsys.readouterr().err
+    assert 2 <= printed.count("traced LlamaForCausalLM") <= 3 and printed.count("traced LlamaModel") <= 3
+    assert "missed a trace: self.model.layers.0.self_attn.scaling == " in printed
+
+
+@pytest.mark.parametrize("failing", range(1, 300, 70))
+def test_memory_runs_out_while_a_call_is_traced_checked_or_played(failing):
+    stock, patched = twins()
+    decoders, calls = (Decoder(stock), Decoder(patched)), []
+
+    def run_out(frame, event, function):
+        if event == "c_call" and frame.f_globals.get("__warningregistry__") is False:  # an operation of ours
+            calls.append(None)
+            if len(calls) == failing:
+                del frame  # with it, this would pass for a signal handler
+                raise torch.OutOfMemoryError("out of memory")
+
+    for _ in range(6):
+        expected = decoders[0].step().logits
+        sys.setprofile(run_out)
+        try:
+            actual = decoders[1].step().logits
+        finally:
+            sys.setprofile(None)
+        assert_same(actual, expected)
+    assert len(calls) >= failing
+    assert_same(*([layer.keys for layer in decoder.cache.layers] for decoder in decoders))
 
 
 def test_a_hook_that_switches_gradients_on(device):

@@ -5,6 +5,7 @@ import functools
 import importlib
 import logging
 import sys
+import threading
 import warnings
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -134,7 +135,6 @@ REPLAYED = {
     "a counter": count,
     "kept results": keep,
     "a list that is pushed and popped": push_and_pop,
-    "a buffer that is written": accumulate,
     "an input that is written": add_in_place,
     "an in-place ReLU": lambda self, x, y: y + self.inner(F.relu(x, inplace=True)),
     "a write that reaches the input at one shape": write_through_a_reshape,
@@ -150,6 +150,7 @@ REPLAYED = {
     "a division by a size": lambda self, x, y: y * (12 // (len(x) - 3)),
     "a loop over a size": lambda self, x, y: sum((y[row] for row in range(len(x))), self.total),
     "a loop over rows": lambda self, x, y: sum(y, self.total),
+    "chunks": lambda self, x, y: torch.cat([part.cumsum(0) for part in F.pad(y, (0, 0, 0, -len(y) % 4)).split(4)]),
     "a squeeze": lambda self, x, y: y.squeeze(0) * y.squeeze(0).ndim,
     "a split": lambda self, x, y: y * len(y.split(2)),
     "strides": lambda self, x, y: y * (y.T.contiguous() is y.T) * y.T.is_contiguous() * y.T.contiguous().stride(0),
@@ -194,7 +195,8 @@ LEFT_ALONE = {
         lambda self, x, y: y.T.tensor_split(x.sum().long()[None] % 4 + 1),
         "depends on the values",
     ),
-    "a changed weight": (lambda self, x, y: y * self.inner.bias.mul_(0.9), "changes the weight"),
+    "a changed weight": (lambda self, x, y: y * self.inner.bias.mul_(0.9), "writes into `self.inner.bias`"),
+    "a buffer that is written": (accumulate, "writes into `self.total`"),
     "its locals": (lambda self, x, y: y * len(locals()), "calls `locals`"),
     "a compiled function": (lambda self, x, y: COMPILED(y) + x, ""),
     "a bare except": (bare_except, "bare `except`"),
@@ -249,6 +251,88 @@ def test_an_operation_that_warns_at_some_sizes(is_filtered, device):
             warnings.filterwarnings("ignore", module=__name__)
         layer = run_both(lambda self, x, y: y + x.var(0).nan_to_num(), device)
     assert [each.filename for each in caught] == [__file__] * (0 if is_filtered else 4) and replayed_calls(layer)
+
+
+def test_a_forward_that_warns_its_caller_names_the_line_that_stock_does():
+    class Deprecated(Layer):
+        def forward(self, x):
+            warnings.warn("deprecated", FutureWarning, stacklevel=2)
+            return super().forward(x)
+
+    stock = Deprecated(count)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for layer in (stock, patch_model(copy.deepcopy(stock))):
+            for mode in (torch.enable_grad, *[torch.no_grad] * 5):
+                with mode():
+                    layer(torch.randn(2, 8))
+    assert len(caught) == 12 and len({(each.filename, each.lineno) for each in caught}) == 1
+
+
+def test_an_autocast_that_warns_does_so_at_each_call():
+    def unsupported(self, x, y):
+        with torch.autocast("cpu", torch.float64):
+            return y * x
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run_both(unsupported, "cpu")
+    assert len(caught) == 2 * len(ROWS)
+
+
+def test_dropout_that_is_first_met_on_no_rows():
+    layers = pair(lambda self, x, y: F.dropout(y, 0.5) + x)
+    for rows in (0, 0, 0, 0, 4):
+        x, results = torch.randn(rows, 8), []
+        for layer in layers:
+            torch.manual_seed(0)
+            results.append(layer(x))
+        assert_same(*results)
+
+
+def test_a_refusal_that_came_of_one_size_ends():
+    layers = pair(lambda self, x, y: y * (x.sum().item() if len(x) == 9 else 2) + x)
+    for rows in [9] * 3 + [4] * 270:
+        x = torch.randn(rows, 8)
+        assert_same(*(layer(x) for layer in layers))
+    assert replayed_calls(layers[1])
+
+
+def test_a_large_argument_is_not_copied_for_a_write():
+    (_, layer), x = pair(add_in_place), torch.randn(1 << 13, 8)
+    for _ in range(6):
+        layer(x)
+    assert "too large to copy" in report(layer).replay[""] and not replayed_calls(layer)
+
+
+@pytest.mark.parametrize("place", ["count", "table", "kept"])
+def test_threads_lose_no_count(place):
+    def tick(self, x, y):
+        if place == "count":
+            self.count += 1
+        else:
+            getattr(self, place)[0] += 1
+        return self.inner(self.inner(y).tanh()).tanh()
+
+    def work():
+        with torch.no_grad():
+            for _ in range(50):
+                layer(torch.ones(2, 8))
+
+    _, layer = pair(tick)
+    layer.table[0], layer.kept = 0, [0]
+    work()
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(10)  # so that threads take turns only inside torch, where stock loses no count either
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert layer.count + layer.table[0] + layer.kept[0] == 200 and replayed_calls(layer) >= 47
 
 
 def test_modes_around_a_call():

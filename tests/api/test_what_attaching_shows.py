@@ -230,6 +230,20 @@ def test_a_module_that_takes_over_the_dict_itself(cls, keeps_old):
     assert_same(results[1], results[0])
 
 
+@pytest.mark.parametrize("use", [copy.copy, copy.deepcopy, pickle.dumps, lambda model: model.forward(tokens())])
+def test_a_model_that_has_taken_over_the_dict_is_never_taken_for_the_old_one(use):
+    old = patch_model(small_model("llama"))
+    held = vars(old)
+    assert use(old) is not None and held is vars(old)
+    new = object.__new__(type("Upgraded", (type(old),), {}))
+    new.__dict__ = held
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="Upgraded has taken over the `__dict__`"):
+            use(new)
+    new(tokens())
+    assert type(copy.copy(new)) is type(new)
+
+
 def test_modules_that_share_a_dict_go_on_sharing_it():
     norm, other = randomise_norms(Norm()), object.__new__(Norm)
     other.__dict__ = norm.__dict__

@@ -90,6 +90,18 @@ def test_a_growing_cache_stays_between_graphs(model_type, options):
     assert 3 <= graphs(race.models[1]) == captures == FakePool.captures <= 7
 
 
+def test_guesses_after_one_prompt_get_a_graph_for_each_length():
+    race = Race(*twins())
+    before = FakePool.captures
+    for turn in range(30):
+        guess, results = tokens(length=3 + turn % 3), []
+        for decoder in race.decoders:
+            results.append(decoder.model(guess, **{decoder.keyword: decoder.cache}).logits)
+            decoder.cache.crop(-guess.shape[1])
+        assert_same(*results)
+    assert FakePool.captures == before + 3
+
+
 def test_an_encoder_is_one_graph_from_the_second_time_that_a_length_comes():
     models, counts = twins("bert"), []
     for length in (9, 9, 9, 5, 6, 5, 5, 7, 6, 9):

@@ -11,11 +11,12 @@ from torch import Tensor
 from ...debug import debug
 from ...trace.ir import Kind, Node, Trace, Value, inputs_of, values_in
 from ..counting import Counts
+from ..policy import MAX_TRACES
 from .cache import Segment, layout
 
 
 class Segmented:
-    """Plays a trace on a GPU. If a cache `grows` in it, two plays show which nodes change from step to step.
+    """Plays a trace on a GPU. If a cache `grows` in it, its first plays show which nodes change from step to step.
 
     That only decides where to cut. A graph is keyed by all its inputs' sizes, so it is right wherever the cuts are.
     """
@@ -23,7 +24,7 @@ class Segmented:
     def __init__(self, trace: Trace, device: torch.device, weights: set[Value], grows: bool, counts: Counts) -> None:
         self._trace, self._device, self._weights, self._counts = trace, device, weights, counts
         self.segments: list[Segment] = []
-        self._seen: dict[Value, Any] = {}  # each value's layout in the last play
+        self._seen: list[tuple[Any, ...]] = []  # for each play so far, the layouts of all values
         if not grows:
             self._play = self._cut(set())
             return
@@ -35,12 +36,16 @@ class Segmented:
 
     def _watch(self, *inputs: Any) -> Any:
         result, layouts = self._watching(*inputs)
-        earlier, self._seen = self._seen, dict(zip(self._watched, layouts, strict=True))
-        growing = {value for value, found in self._seen.items() if earlier.get(value) != found}
         kernels = [node for node in self._trace.nodes if node.kind is Kind.KERNEL]
-        # If most of it has changed, then so has the batch or the number of new tokens.
-        if growing and 2 * sum(_touches(node, growing) for node in kernels) < len(kernels):
-            self._play = self._cut(growing)
+        for earlier in self._seen:
+            growing = {value for value, old, new in zip(self._watched, earlier, layouts, strict=True) if old != new}
+            # If most of it has changed, then so has the batch or the number of new tokens.
+            if growing and 2 * sum(_touches(node, growing) for node in kernels) < len(kernels):
+                self._play = self._cut(growing)
+                return result
+        self._seen.append(layouts)
+        if len(self._seen) > MAX_TRACES:  # the caller crops it again, as after each guess at what follows a prompt
+            self._play = self._cut(set())
         return result
 
     def _cut(self, growing: set[Value]) -> Any:
@@ -55,7 +60,7 @@ class Segmented:
                 run = [Node(segment, tuple(inputs), {}, inputs, results or None, Kind.KERNEL)]
             needed.update(value for node in run for value in node.inputs)
             nodes += reversed(run)
-        self.segments, cut = segments, Trace(trace.inputs, nodes[::-1], trace.result)
+        self._seen, self.segments, cut = [], segments, Trace(trace.inputs, nodes[::-1], trace.result)
         debug(f"cut a trace into {len(segments)} segments", cut)
         return cut.function
 
