@@ -12,6 +12,7 @@ from torch import Tensor
 from .._compat import get_current_function_mode_stack
 from ..debug import debug
 from ..errors import Declined, describe, raise_if_foreign
+from ..isolation import beside_captures
 from ..runtime.operands import matcher, why_not_plain
 from ..trace.guard import Guard
 from ..trace.ir import CheckFailed, Kind
@@ -139,9 +140,9 @@ class Player(Entry):
             self.waste += (error.args[0] + 1) / self._kernels if type(error) is CheckFailed else 1
             return None
 
-    def rehearse(self, inputs: tuple[Any, ...]) -> Any:
+    def rehearse(self, inputs: tuple[Any, ...], device: torch.device) -> Any:
         """As `play`, but the report does not count it."""
-        with uncounted(self._counters):
+        with uncounted(self._counters), beside_captures(device):
             return self.play(inputs)
 
 

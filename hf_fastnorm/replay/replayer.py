@@ -13,7 +13,7 @@ from torch import nn
 from ..call_site import call_as_torch_does
 from ..debug import debug, is_debugging
 from ..errors import NotNow, ignoring
-from ..isolation import require_free_to_synchronise
+from ..isolation import beside_captures, require_free_to_synchronise
 from ..modes import never_compiled
 from ..runtime.operands import interception
 from ..runtime.overrides import overridden_operators
@@ -69,7 +69,7 @@ class Replayer:
             if (inputs := player.inputs(call)) is None:
                 continue
             if not player.is_checked:
-                if (played := player.rehearse(inputs)) is not None:
+                if (played := player.rehearse(inputs, main.device)) is not None:
                     return self._check(player, played, call, main.device)
             elif (played := player.play(inputs)) is not None:
                 commit(played[1])
@@ -135,7 +135,7 @@ class Replayer:
                 result = self._run(call, entry.reason)  # if it raises, the input was at fault
                 self._refusals = [entry, *self._refusals][:MAX_TRACES]
                 return result
-            if entry is not None and (inputs := entry.inputs(call)) and (played := entry.rehearse(inputs)):
+            if entry is not None and (inputs := entry.inputs(call)) and (played := entry.rehearse(inputs, device)):
                 return self._check(entry, played, call, device)
         return self._run(call, "what its code reads changes too often" if self._pace.is_backing_off(debt) else None)
 
@@ -150,7 +150,7 @@ class Replayer:
         return refusal
 
     def _trace(self, call: Call, device: torch.device, debt: Debt) -> Player | Refusal | None:
-        with ignoring(NotNow):
+        with ignoring(NotNow), beside_captures(device):
             require_free_to_synchronise(device)
             self._pace.note_trace()
             entry = new_entry(call, partial(self._new_tracer, call, device), self.counts)
@@ -163,14 +163,14 @@ class Replayer:
     def _check(self, player: Player, played: tuple[Any, Any], call: Call, device: torch.device) -> Any:
         """Makes the real call, and holds a new trace to it."""
         copies = None
-        with ignoring(torch.OutOfMemoryError):
+        with ignoring(torch.OutOfMemoryError), beside_captures(device):
             copies = committed_to_copies(played[1])
         result = self._run(call)
         self._judge(player, played[0], copies, result, call, device)
         return result
 
     def _judge(self, player: Player, played: Any, copies: Any, result: Any, call: Call, device: torch.device) -> None:
-        with ignoring(NotNow, torch.OutOfMemoryError):
+        with ignoring(NotNow, torch.OutOfMemoryError), beside_captures(device):
             require_free_to_synchronise(device)
             player.is_checked = copies is not None and agree(played, result) and agree_with_copies(copies)
             player.failed_checks += not player.is_checked
