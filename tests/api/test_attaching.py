@@ -197,7 +197,7 @@ def test_an_export_names_the_same_parameters_and_modules(strict):
     x, found = randn(3, 8), []
     for layer in layers():
         program = torch.export.export(nn.Sequential(layer), (x,), strict=strict)
-        stacks = [node.meta.get("nn_module_stack", {}).values() for node in program.aten_calls.nodes]
+        stacks = [node.meta.get("nn_module_stack", {}).values() for node in program.graph.nodes]
         found.append((list(program.state_dict), [[path for path, _ in stack] for stack in stacks]))
         assert_same(torch.export.unflatten(program)(x), layer(x))
     assert found[0] == found[1]

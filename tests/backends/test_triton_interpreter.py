@@ -24,7 +24,7 @@ DTYPES = (torch.float32, torch.float16)  # the interpreter mishandles bfloat16
 
 
 def interpret(function):
-    run_python(f"import {__name__}; {__name__}.{function.__name__}()", TRITON_INTERPRET="1")
+    run_python(f"import runpy; runpy.run_path({__file__!r})[{function.__name__!r}]()", TRITON_INTERPRET="1")
 
 
 def in_halves(values):
