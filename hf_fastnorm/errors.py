@@ -6,8 +6,6 @@ import dis
 import inspect
 import signal
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType
@@ -111,26 +109,42 @@ def _is_thrown_in(error: BaseException) -> bool:
     return not error.args
 
 
-@contextmanager
-def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+# These two are classes. On Python 3.12, a generator that ends an exception leaves a cycle with its callers' frames.
+class ignoring:
     """As `contextlib.suppress`, but foreign errors pass."""
-    try:
-        yield
-    except kinds as error:
-        raise_if_foreign(error)
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        try:
+            if isinstance(error, self._kinds):
+                raise_if_foreign(error)
+            return isinstance(error, self._kinds)
+        finally:
+            del error
 
 
-@contextmanager
-def declining(what: str) -> Iterator[None]:
+class declining:
     """Around work on probes. Whatever goes wrong there, the original code can still run."""
-    try:
-        yield
-    except (Declined, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise_if_foreign(error)
-        debug(what, error)
-        raise Declined(f"{what} ({describe(error)})") from error
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if isinstance(error, Exception) and not isinstance(error, Declined | torch.OutOfMemoryError):
+                raise_if_foreign(error)
+                debug(self._what, error)
+                raise Declined(f"{self._what} ({describe(error)})") from error
+        finally:
+            del error
 
 
 def describe(error: BaseException) -> str:

@@ -145,3 +145,30 @@ def test_looking_at_an_error_keeps_nothing_alive(install, fail):
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("manager", [ignoring(OSError), declining("it failed")], ids=["ignoring", "declining"])
+@pytest.mark.parametrize("is_foreign", [False, True])
+def test_an_error_leaves_no_cycle_that_holds_its_callers_tensors(manager, is_foreign):
+    def handler(number, frame):
+        raise TimeoutError("too late")
+
+    def call(tensor):
+        try:
+            with manager:
+                if is_foreign:
+                    signal.raise_signal(signal.SIGINT)
+                raise OSError("missing")
+        except (Declined, TimeoutError):
+            pass
+
+    before, tensor = signal.signal(signal.SIGINT, handler), torch.ones(1)
+    reference = weakref.ref(tensor)
+    gc.disable()
+    try:
+        call(tensor)
+        del tensor
+        assert reference() is None
+    finally:
+        gc.enable()
+        signal.signal(signal.SIGINT, before)
