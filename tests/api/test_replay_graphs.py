@@ -69,7 +69,8 @@ def test_the_choice_of_attention_kernel():
 @gpu
 def test_two_streams_at_once():
     stock, patched = encoders()
-    streams, inputs = [torch.cuda.Stream(), torch.cuda.Stream()], torch.randint(3, 30, (40, 2, 9), device="cuda")
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    inputs = [torch.randint(3, 30, (2, 9), device="cuda") for _ in range(40)]
     torch.cuda.synchronize()
     outputs = []
     for index, ids in enumerate(inputs):

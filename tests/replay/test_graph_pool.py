@@ -1,6 +1,7 @@
 """`Pool.capture` on functions of our own: what crosses a graph's edge, its memory, and failed captures."""
 
 import gc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -193,6 +194,17 @@ def test_a_failed_capture_leaves_nothing(fault, answer):
 
 
 @gpu
+def test_a_pools_id_outlives_measuring_it(monkeypatch):
+    ids = [torch.cuda.graph_pool_handle() for _ in range(300)][-2:]  # Python shares only the integers up to 256
+    numbers, pool = [max(pair) for pair in ids] * 100, Pool()
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", iter(ids).__next__)
+    assert_captures(pool)
+    references = sys.getrefcount(numbers[0])
+    assert pool.bytes > 0
+    assert sys.getrefcount(numbers[0]) == references
+
+
+@gpu
 def test_not_in_the_users_memory_pool():
     pool, theirs = Pool(), torch.cuda.MemPool()
     inputs = layer_inputs()
@@ -201,7 +213,8 @@ def test_not_in_the_users_memory_pool():
             graph = pool.capture(layer, inputs, WEIGHTS)
         except NotNow:
             graph = None
-    assert graph is None or not theirs.snapshot()  # which of two pools wins depends on torch's version
+    used = {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()}
+    assert graph is None or theirs.id not in used  # which of two pools wins depends on torch's version
     assert_captures(pool)
 
 

@@ -36,12 +36,17 @@ class Pool:
 
     def __init__(self) -> None:
         self._memories: dict[tuple[int, int], _Memory] = {}  # by device and stream
+        self._measured: tuple[object, int] = None, 0
 
     @property
     def bytes(self) -> int:
         """What torch's allocator holds for it."""
-        pools = [pool for memory in [*self._memories.values()] for pool in (memory.pool, memory.side.workspaces)]
-        return sum(segment["total_size"] for pool in pools for segment in torch.cuda.memory_snapshot(pool))
+        memories = [*self._memories.values()]
+        pools = {pool for memory in memories for pool in (memory.pool, memory.side.workspaces)}
+        state = pools, [torch.cuda.memory_reserved(memory.device) for memory in memories]
+        if state != self._measured[0]:  # a snapshot of a large model takes milliseconds
+            self._measured = state, sum(segment["total_size"] for segment in _segments_of(pools))
+        return self._measured[1]
 
     def capture(
         self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], in_place: Collection[int] = ()
@@ -156,9 +161,14 @@ class _Memory:
 def _taken_from(spare: list[tuple[_Side, PoolId]]) -> _Side | None:
     """Not one that has left memory in use in its last pool: some other library may keep that for the stream."""
     for index, (_, pool) in enumerate(spare):
-        if not any(segment["allocated_size"] for segment in torch.cuda.memory_snapshot(pool)):
+        if not any(segment["allocated_size"] for segment in _segments_of({pool})):
             return spare.pop(index)[0]
     return None
+
+
+def _segments_of(pools: Collection[PoolId]) -> list[dict[str, Any]]:
+    """Given a pool, `memory_snapshot` frees the integers of its id, and crashes from 257 on (pytorch#196366)."""
+    return [segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] in pools] if pools else []
 
 
 def _new_side(device: torch.device) -> _Side:
