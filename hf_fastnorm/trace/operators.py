@@ -59,7 +59,8 @@ def _objection(operator: Any, named: dict[str, Any]) -> str | None:
         return "draws random numbers"
     if _goes_by_values(operator, named):
         return "goes by the values in a tensor"
-    return "changes a tensor's shape in place" if Tag.inplace_view in operator.tags else None
+    reshapes = Tag.inplace_view in operator.tags and operator is not aten.detach_.default  # `torch.tensor` calls that
+    return "changes a tensor's shape in place" if reshapes else None
 
 
 def _goes_by_values(operator: Any, named: dict[str, Any]) -> bool:

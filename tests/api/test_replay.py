@@ -217,6 +217,7 @@ def test_a_call_with_labels_keeps_its_loss_and_replays_the_rest(device):
     assert all_calls(patched, "loss").total() == 8 and units(patched) == {"model"}
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="its Mamba needs an older `kernels`")
 def test_a_recurrent_state_is_written_as_in_stock(device):
     config = transformers.MambaConfig(vocab_size=64, hidden_size=32, num_hidden_layers=2, state_size=4)
     stock = randomise_norms(transformers.MambaForCausalLM(config)).to(device).eval()

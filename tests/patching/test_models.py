@@ -48,12 +48,12 @@ def test_decoders(model_type, target, dtype):
     device, backend = target
     stock, patched = with_patched_copy(small_model(model_type, dtype, device), backend=backend)
     inputs = {"input_ids": tokens(device), "attention_mask": torch.ones_like(tokens(device))}
-    assert_same_hidden_states(stock, patched, inputs)
     for options in DECODING.values():
         assert_same_generation(stock, patched, inputs, **options)
+    assert all_calls(patched)[f"{backend} with add"] * 5 == all_calls(patched).total() * 2
+    assert_same_hidden_states(stock, patched, inputs)  # Transformers 4 wraps each layer's own `forward` for these
     assert_on_kernels(patched, backend)
     assert len(report(patched).patched) == 5
-    assert all_calls(patched)[f"{backend} with add"] * 5 == all_calls(patched).total() * 2
 
 
 def test_bert(target, dtype):
