@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..call_site import call_as_torch_does
 from ..debug import debug, is_debugging
@@ -24,6 +24,7 @@ from .policy import MAX_TRACES, MAX_WORK, TRACE_COST, Debt, Pace, large_weight_s
 
 NOT_REPLAYED = "not replayed: "
 _NEW = "such a call had not come often enough"
+_LARGE = "the input is too large for Python to matter"
 _MAX_FAILED_CHECKS = 4  # stock does not always repeat itself
 
 NewTracer = Callable[[Call, torch.device, set[Hashable]], ReplayTracer]
@@ -33,7 +34,7 @@ class _Outer(NamedTuple):
     """A running call of a module's real code."""
 
     debt: Debt
-    may_be_traced: bool  # then the modules inside it wait
+    hold: str | None  # why the modules inside it make no traces: it may get one itself, or is too large to gain
 
 
 class _Running(threading.local):
@@ -61,10 +62,12 @@ class Replayer:
     ) -> Any:
         """Gives what `run(module, *args, **kwargs)` does. It is for calls without gradients."""
         main = main_input(args, kwargs)
-        if reason := self._objection(module, main):
+        if reason := _objection(main):
             self.counts.calls[NOT_REPLAYED + reason] += 1
             return call_as_torch_does(run, module, args, kwargs)
         call = Call(run, (module, *args), kwargs)
+        if self._is_large(module, main):
+            return self._run(call, hold=_LARGE)
         for player in self.players:
             if (inputs := player.inputs(call)) is None:
                 continue
@@ -79,21 +82,11 @@ class Replayer:
                 self._retire(player, call, "its branches or its errors change from call to call")
         return self._miss(call, main.device)
 
-    def _objection(self, module: nn.Module, main: Any) -> str | None:
-        if main is None:
-            return "it is given no plain tensor"
-        if reason := interception(()):
-            return reason
-        if overridden_operators():
-            return "an operator has been overridden through torch.library"
-        device = "cuda" if main.is_cuda else "cpu" if main.is_cpu else None
-        if device is None or main.is_nested:
-            return "only dense tensors on CUDA GPUs and CPUs are played"
+    def _is_large(self, module: nn.Module, main: Tensor) -> bool:
         if self._weight_size is None:
             self._weight_size = large_weight_size(module)
         rows = main.shape[:-1].numel() if main.is_floating_point() else main.numel()
-        is_large = rows * self._weight_size > MAX_WORK[device] and not self._always
-        return "the input is too large for Python to matter" if is_large else None
+        return rows * self._weight_size > MAX_WORK["cuda" if main.is_cuda else "cpu"] and not self._always
 
     def _debt_of(self, module: nn.Module) -> Debt:
         """That of the outermost module that is running, so that all of a model's traces count together."""
@@ -120,9 +113,9 @@ class Replayer:
             return self._run(call, refusal.reason)
         self._pace.note_miss()
         # A module that the outer one calls again and again, as in a loop that generates, does not wait for it.
-        if (outer := _running.outer) is not None and outer.may_be_traced and outer is not self._last_outer:
+        if (outer := _running.outer) is not None and outer.hold and outer is not self._last_outer:
             self._last_outer = outer
-            return self._run(call)
+            return self._run(call, hold=outer.hold)
         for player in self.players if is_debugging() else ():
             cause = player.guard.failure(*call) or "its tensors are of another kind, or a check failed"
             debug(f"{type(call.args[0]).__name__} missed a trace: {cause}")
@@ -182,14 +175,25 @@ class Replayer:
         self.players = [other for other in self.players if other is not player]
         self._refusals = [Refusal(player.guard, call, reason), *self._refusals][:MAX_TRACES]
 
-    def _run(self, call: Call, refusal: str | None = None) -> Any:
-        """Runs the real code. Without a refusal, a trace of this module may soon cover the modules inside it."""
-        self.counts.calls[NOT_REPLAYED + (refusal or _NEW)] += 1
+    def _run(self, call: Call, refusal: str | None = None, hold: str = _NEW) -> Any:
+        """Runs the real code. Only after a refusal do the modules inside it make traces of their own."""
+        self.counts.calls[NOT_REPLAYED + (refusal or hold)] += 1
         if refusal:
             self.counts.refusal, self.counts.is_gap = refusal, True
         module, outer = call.args[0], _running.outer
         try:
-            _running.outer = _Outer(self._debt_of(module), refusal is None)
+            _running.outer = _Outer(self._debt_of(module), None if refusal else hold)
             return call_as_torch_does(call.function, module, call.args[1:], call.kwargs)
         finally:
             _running.outer = outer
+
+
+def _objection(main: Tensor | None) -> str | None:
+    if main is None:
+        return "it is given no plain tensor"
+    if reason := interception(()):
+        return reason
+    if overridden_operators():
+        return "an operator has been overridden through torch.library"
+    is_dense = (main.is_cuda or main.is_cpu) and not main.is_nested
+    return None if is_dense else "only dense tensors on CUDA GPUs and CPUs are played"

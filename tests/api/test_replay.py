@@ -280,6 +280,14 @@ def test_auto_leaves_large_inputs_alone():
     assert report(patched).replay["encoder.layer.1"].endswith("too large for Python to matter x5")
 
 
+def test_the_small_parts_of_a_large_call_are_not_traced():
+    _, patched = twins(replay="auto", intermediate_size=8192)  # its attention alone would count as small
+    for _ in range(5):
+        with python_calls(torch.nn.Linear.forward) as calls:
+            patched(tokens(batch=4, length=32))
+    assert len(calls) == sum(isinstance(module, torch.nn.Linear) for module in patched.modules())
+
+
 def test_replay_can_be_switched_off_or_excluded():
     stock, patched = twins(replay=False)
     assert not report(patched).replay
