@@ -11,7 +11,7 @@ ALL_TESTS := --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	--kernel-name 'regex=^(fastnorm_program|column_sums|copies|pick|pick_backward)$$'
 
-.PHONY: demo test test-oldest test-newest test-packages lint sanitize notebooks model-table figures
+.PHONY: demo test test-oldest test-newest test-packages lint sanitize sanitize-cpu notebooks model-table figures
 
 demo: .venv/base
 	$(BIN)/hf-fastnorm
@@ -43,6 +43,14 @@ lint: .venv/dev
 sanitize: .venv/dev
 	$(SANITIZE) --tool memcheck $(BIN)/python tests/sanitized_calls.py
 	$(SANITIZE) --tool racecheck $(BIN)/python tests/sanitized_calls.py
+
+# Builds a copy of the extension with GCC's address sanitiser.
+sanitize-cpu: .venv/dev
+	rm -rf .venv/sanitized && mkdir .venv/sanitized && git ls-files | xargs cp --parents --target-directory .venv/sanitized
+	cd .venv/sanitized && CXXFLAGS=-fsanitize=address LDFLAGS=-fsanitize=address ../bin/python setup.py --quiet build_ext --inplace
+	cd .venv/sanitized && PYTHONPATH=. ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		../bin/pytest --quiet -m "not hub" tests/backends/test_products.py tests/replay/test_linear.py
 
 # Runs them and saves their outputs. SAVE= only runs them.
 SAVE ?= --inplace

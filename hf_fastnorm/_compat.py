@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from torch.utils import _device, _python_dispatch, _pytree
 
 _C: Any = torch._C
+EXTENSION_FILE = _C.__file__  # the libraries that torch links are found through it
 
 # Read in place, since a function around each would slow every call.
 ATTRIBUTES = {
@@ -39,6 +40,7 @@ TensorBase, make_subclass = torch._C.TensorBase, Tensor._make_subclass
 has_storage, data_address = _C._has_storage, _C._data_address
 log_softmax, log_softmax_backward_data = torch._log_softmax, torch._log_softmax_backward_data
 cross_entropy_loss = partial(getattr, _C._nn, "cross_entropy_loss")  # gives what is there now, since tools replace it
+linear = _C._nn.linear  # `F.linear`, before any tool has replaced that
 FUNCTION_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft)
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only

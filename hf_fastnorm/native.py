@@ -12,7 +12,7 @@ extension: Any = None
 failure: str | None = None
 try:
     extension = importlib.import_module("hf_fastnorm._native")
-    if not hasattr(extension, "call_cached"):  # its newest function; a checkout can be ahead of its build
+    if not hasattr(extension, "multiply"):  # its newest function; a checkout can be ahead of its build
         extension, failure = None, "the compiled extension is out of date: reinstall hf_fastnorm"
 except ModuleNotFoundError:
     failure = "the compiled extension was not built: install a C++ compiler (GCC or Clang), then reinstall hf_fastnorm"

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "instruction.h"
+#include "product.h"
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
@@ -18,7 +19,8 @@
 #define FASTNORM_AVX2
 namespace avx2 {
 #include "loops.h"
-}
+#include "product_loop.h"
+}  // namespace avx2
 
 #if defined(__clang__)
 #pragma clang attribute pop

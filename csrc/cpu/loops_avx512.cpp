@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "instruction.h"
+#include "product.h"
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx512f,avx512vl,avx512bw,avx512dq,fma,f16c"))), \
@@ -24,7 +25,8 @@
 #define FASTNORM_AVX512
 namespace avx512 {
 #include "loops.h"
-}
+#include "product_loop.h"
+}  // namespace avx512
 
 #if defined(__clang__)
 #pragma clang attribute pop

@@ -33,3 +33,8 @@ PyObject* bind_cpu(PyObject*, PyObject* parameters);    // cpu_launch.cpp
 PyObject* bind_cuda(PyObject*, PyObject* parameters);   // cuda_launch.cpp
 PyObject* cpu_loops(PyObject*, PyObject* parameters);   // cpu_launch.cpp
 PyObject* bind_graph(PyObject*, PyObject* parameters);  // graph_launch.cpp
+
+// product_launch.cpp
+PyObject* product_loop(PyObject*, PyObject* parameters);
+PyObject* multiply(PyObject*, PyObject* const* arguments, Py_ssize_t count);
+PyObject* repeat_pages(PyObject*, PyObject* parameters);

@@ -21,6 +21,9 @@ PyMethodDef methods[] = {{"bind_cpu", catching<bind_cpu>, METH_VARARGS, nullptr}
                          {"remembering", catching<remembering>, METH_VARARGS, nullptr},
                          {"bind_run", catching<bind_run>, METH_VARARGS, nullptr},
                          {"dict_subclass", dict_subclass, METH_NOARGS, nullptr},
+                         {"product_loop", product_loop, METH_VARARGS, nullptr},
+                         {"repeat_pages", repeat_pages, METH_VARARGS, nullptr},
+                         fast_method("multiply", multiply),
                          fast_method("call_cached", call_cached),
                          {}};
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from .. import patch_model, report
 from . import peers
 from .architectures import with_lora
-from .models import embed, generate, new_model, padded, prompt, shared_model, static_decoding
+from .models import compile_config, embed, generate, new_model, padded, prompt, shared_model, static_decoding
 from .operations import Cases
-from .timing import OURS, STOCK, Case, Entries, Work, measure_from_cold, wall_clock
+from .timing import OURS, READING, STOCK, Case, Entries, Work, measure_from_cold, wall_clock
 
 PROMPT, NEW_TOKENS = 128, 48
 NO_REPLAY = "ours, replay=False"
@@ -41,7 +41,11 @@ def _decoding(load: Callable[[], Any], batch: int, device: torch.device, compile
     work: dict[str, Work] = {key: partial(_decode, model, inputs) for key, model in models.items()}
     if compiles:
         torch.compiler.reset()
-        work[peers.COMPILED] = static_decoding(models[STOCK], inputs, NEW_TOKENS, PROMPT + NEW_TOKENS)
+        work[peers.COMPILED] = static_decoding(
+            models[STOCK], inputs, NEW_TOKENS, PROMPT + NEW_TOKENS, compile_config=compile_config()
+        )
+    if device.type == "cpu":
+        work[READING] = _reading(models[STOCK])
     # With cuDNN's attention, stock does not repeat its own bits on a padded batch.
     uses_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(uses_cudnn and batch == 1)
@@ -49,6 +53,13 @@ def _decoding(load: Callable[[], Any], batch: int, device: torch.device, compile
         return _measured(work, models[OURS], rounds=5)
     finally:
         torch.backends.cuda.enable_cudnn_sdp(uses_cudnn)
+
+
+def _reading(model: Any) -> Work:
+    """As many bytes as its matrices hold, once for each token."""
+    size = sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Linear))
+    memory = torch.ones(size // 4)
+    return lambda call: [memory.sum() for _ in range(NEW_TOKENS)]
 
 
 def _with_lora(name: str, device: torch.device) -> Any:
@@ -95,7 +106,11 @@ def decoding_cases(device: torch.device) -> Cases:
         for dtype in (torch.float32, torch.bfloat16):
             load = partial(new_model, "smollm2-135m", device, dtype)
             title = f"smollm2-135m in {str(dtype).removeprefix('torch.')}, {tokens}"
-            yield title, partial(_decoding, load, 1, device, False)
+            yield title, partial(_decoding, load, 1, device, True)
+        load = partial(new_model, "smollm2-135m", device, torch.bfloat16)
+        yield f"smollm2-135m in bfloat16, padded batch of 4, {tokens}", partial(_decoding, load, 4, device, False)
+        load = partial(new_model, "qwen3-0.6b", device, torch.bfloat16)
+        yield f"qwen3-0.6b in bfloat16, {tokens}", partial(_decoding, load, 1, device, False)
         load = partial(_with_hooks, "smollm2-135m", device)
         yield f"smollm2-135m with a hook in each layer, {tokens}", partial(_decoding, load, 1, device, False)
     encoder, shapes = ("bert-base", ((1, 32), (8, 128))) if on_gpu else ("minilm-l6", ((1, 16),))

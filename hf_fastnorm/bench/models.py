@@ -43,6 +43,15 @@ def cache_keyword(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+def compile_config(**options: Any) -> Any:
+    """With it, `generate` compiles on a CPU too."""
+    from transformers import CompileConfig
+
+    config = CompileConfig(**options)
+    config._compile_all_devices = True
+    return config
+
+
 def static_decoding(model: Any, inputs: dict[str, Any], new_tokens: int, cache_length: int, **options: Any) -> Work:
     """On a copy of the model. Given a static cache, Transformers compiles each step by itself, with CUDA graphs."""
     from transformers import StaticCache
@@ -109,8 +118,6 @@ def model_cases(device: torch.device) -> Cases:
 
 def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
     """Here stock and ours are both under plain Inductor, and "the pass" is stock under our back end."""
-    from transformers import CompileConfig
-
     torch.compiler.reset()
     stock, tokens = shared_model(name, device), random_tokens(*_sizes(device)[1], device)
     models = {
@@ -120,8 +127,7 @@ def _compiled_case(name: str, device: torch.device, decodes: bool) -> Case:
     }
 
     def decoding(model: Any, backend: str) -> Any:
-        config = CompileConfig(backend=backend, fullgraph=True)
-        config._compile_all_devices = True
+        config = compile_config(backend=backend, fullgraph=True)
         return static_decoding(model, prompt(1, 8, device), 96, 128, compile_config=config)
 
     def prefilling(model: Any, backend: str) -> Any:

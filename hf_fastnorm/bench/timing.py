@@ -19,9 +19,9 @@ Clock = Callable[[Work], Callable[[], float]]  # warms the work up; then each ca
 
 Entries = dict[str, dict[str, Any]]  # by contender, as in the JSON
 
-STOCK, OURS = "stock", "ours"
+STOCK, OURS, READING = "stock", "ours", "reading the weights"
 # They compute something else, so their outputs are not compared. Only stored results have "no norms".
-LIMITS = ("copy", "no norms")
+LIMITS = ("copy", READING, "no norms")
 
 
 @dataclass

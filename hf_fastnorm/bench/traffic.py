@@ -24,7 +24,7 @@ from .. import patch_model, report
 from .architectures import ARCHITECTURES, with_lora
 from .decoding import NO_REPLAY
 from .jobs import JOBS, LONGEST_PROMPT, LONGEST_REPLY, Batch, inputs_for
-from .models import cache_keyword, new_model
+from .models import cache_keyword, compile_config, new_model
 from .operations import Cases
 from .peers import COMPILED
 from .timing import OURS, STOCK, Entries, synchronise
@@ -117,7 +117,7 @@ class Contender:
         return seconds, hashlib.sha256(b"".join(data)).digest()
 
     def _prepare(self) -> None:
-        from transformers import CompileConfig, StaticCache
+        from transformers import StaticCache
 
         model, kind, self._is_prepared = self._model, self._job.kind, True
         if self._name in (OURS, NO_REPLAY):
@@ -131,8 +131,7 @@ class Contender:
             self._options[cache_keyword(model)] = StaticCache(
                 model.config, max_cache_len=LONGEST_PROMPT + LONGEST_REPLY
             )
-            self._options["compile_config"] = config = CompileConfig()
-            config._compile_all_devices = True
+            self._options["compile_config"] = compile_config()
 
 
 _contender: Contender  # of this process

@@ -24,7 +24,7 @@ from .sites import LiftedSite
 from .survey import Survey, survey_forward
 from .syntax.find import ACTIVATION_NAME, ROTARY_NAME, Targets
 
-KINDS = ("norm", "rotary", "activation", "loss")
+KINDS = ("norm", "rotary", "activation", "loss", "linear")
 NORM_NAME = re.compile(r"Norm(?![a-z])|[a-z]norm$")  # only decides what the report mentions
 
 
@@ -92,7 +92,7 @@ def _choose_units(
     model: nn.Module, wishes: Wishes, excluded: Mapping[nn.Module, str], chosen: dict[nn.Module, Settings | str]
 ) -> dict[nn.Module, str]:
     """Adds the modules that may be replayed to `chosen`, and gives the reasons for leaving any out."""
-    left_out_of_replay = {}
+    left_out_of_replay, has_cpu_kernels = {}, wishes.options.backend in ("auto", "cpu")
     for module in filter(may_be_unit, model.modules()):
         settings = chosen.get(module, Settings(Role.BLOCK, wishes.options))
         if not isinstance(settings, Settings) or settings.role is not Role.BLOCK:
@@ -101,7 +101,9 @@ def _choose_units(
         if reason := _why_untouchable(module, excluded) or next(inside, None):
             left_out_of_replay[module] = reason
         else:
-            chosen[module] = settings._replace(replay=wishes.replay)
+            chosen[module] = settings._replace(
+                replay=wishes.replay, linear="linear" in wishes.kinds and has_cpu_kernels
+            )
     return left_out_of_replay
 
 

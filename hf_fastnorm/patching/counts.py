@@ -13,7 +13,7 @@ from ..runtime.plans import FALLBACK
 from ..runtime.region import Region
 from . import hub
 from .forwards import sites_of
-from .patch import WHOLE_FORWARD, Patch, Role, patch_of
+from .patch import LINEAR, WHOLE_FORWARD, Patch, Role, patch_of
 from .sites import LiftedSite, Site
 
 Regions = Mapping[Hashable, Region]  # a patch's. It gains each of a block's regions at that one's first call.
@@ -52,6 +52,8 @@ def sources_in(model: nn.Module) -> dict[tuple[str, str], list[CountedRegion]]:
     for module, patch in running.items():
         if patch.role is not Role.BLOCK:
             continue
+        if LINEAR in patch.regions:
+            found[module][LINEAR] = [CountedRegion(patch.regions, LINEAR)]
         # Those of code that has since been reloaded keep their counts.
         for site in dict.fromkeys([*sites_of(type(module), patch.settings.targets).values(), *patch.regions]):
             if isinstance(site, Site) and site.kind != "norm":

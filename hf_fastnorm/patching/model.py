@@ -42,7 +42,7 @@ def patch_model(
     backend: "auto", "cuda", "triton" or "cpu". A named back end that cannot run raises.
     exclude: glob patterns of module names to leave alone, with all that is inside them. Their layers are not replayed.
     hub_kernels: "replace" takes over what we serve from any Hub kernel, now or later. "keep" leaves it to that.
-    fuse: which of "norm", "rotary", "activation" and "loss" to patch.
+    fuse: which of "norm", "rotary", "activation", "loss" and "linear" to patch. The last is for replay on a CPU.
     replay: "auto" plays calls without gradients from a trace, without their Python, unless they are large.
         True does so at any size. False never does.
     strict: whether a call that would fall back to a region's original code raises RuntimeError.

@@ -24,6 +24,7 @@ from .survey import likeness
 from .syntax.find import Targets
 
 WHOLE_FORWARD = "forward"  # the name of a region that is all of a module's code
+LINEAR = "linear"  # and of one that only counts the matrix products in a module's traces
 
 
 class Role(enum.Enum):
@@ -41,6 +42,7 @@ class Settings(NamedTuple):
     targets: Targets = Targets()  # of a block
     takes_hub_functions: bool = False  # the rotary functions that a block calls run their own code
     replay: bool | str = False  # as given to `patch_model`, for a block that is replayed
+    linear: bool = False  # on a CPU, its traces run matrix products on our kernel
 
 
 class Patch:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import partial
 from types import MethodType
 from typing import Any
 
+import torch
+
 from ..replay.counting import uncounted
 from ..replay.fusing import fuse
-from ..replay.player import ReplayTracer
+from ..replay.linear import with_our_products
+from ..replay.player import Call, ReplayTracer
 from ..replay.replayer import Replayer
 from ..runtime.region import Region
 from ..trace.attributes import namespace_of
+from ..trace.ir import Trace
 from ..trace.proxies import Proxy, referent_of, source_of
 from ..trace.recorder import Source
-from .patch import WHOLE_FORWARD, Settings
+from .patch import LINEAR, WHOLE_FORWARD, Settings, patch_of
 from .sites import LiftedSite, LossSite, RotarySite, add_norm, add_region, sum_and_norm
 from .weak_forward import WeakForward
 
@@ -24,6 +29,15 @@ def new_replayer(settings: Settings) -> Replayer:
 
 
 class _SiteTracer(ReplayTracer):
+    def __init__(self, call: Call, device: torch.device, changing: set[Hashable]) -> None:
+        super().__init__(call, device, changing)
+        self._patch = patch_of(call.args[0])
+
+    def optimised(self, trace: Trace) -> Trace:
+        if (patch := self._patch) is None or not patch.settings.linear or self.device != torch.device("cpu"):
+            return trace
+        return with_our_products(trace, lambda: patch.regions.setdefault(LINEAR, Region(LINEAR, patch.options)).calls)
+
     def call_patched(self, forward: Any, patch: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder, module, function = self.recorder, forward.__self__, forward.__func__
         recorder.pin_type(patch)

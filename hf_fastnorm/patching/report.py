@@ -22,7 +22,12 @@ from .patch import Patch, Role, patch_of
 from .replay_report import Layer, Replays, replayed_calls
 from .survey import survey_forward
 
-_TITLES = {"rotary": "rotary embedding", "activation": "gated activation", "loss": "cross-entropy"}
+_TITLES = {
+    "rotary": "rotary embedding",
+    "activation": "gated activation",
+    "loss": "cross-entropy",
+    "linear": "matrix products",
+}
 _IDLE = "not called yet"
 
 

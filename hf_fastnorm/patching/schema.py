@@ -21,6 +21,7 @@ def written_settings(settings: Settings) -> dict[str, Any]:
         "backend": options.backend,
         "strict": options.strict,
         "replay": settings.replay,
+        "linear": settings.linear,
         "takes_hub_functions": settings.takes_hub_functions,
         "norms": sorted(targets.norms),
         "adds_before": targets.adds_before,
@@ -60,6 +61,7 @@ def read_settings(format: int, stored: dict[str, Any]) -> Settings | None:
         targets=targets,
         takes_hub_functions=stored.get("takes_hub_functions", False),
         replay=stored.get("replay", False),
+        linear=stored.get("linear", False),
     )
 
 

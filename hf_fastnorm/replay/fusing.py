@@ -17,6 +17,7 @@ from ..trace.guard import Guard
 from ..trace.ir import Kind, Node, Trace, inputs_of
 from ..trace.proxies import is_tensor, referent_of
 from ..trace.state import State
+from .linear import LinearCall
 
 _shared: WeakValueDictionary[Hashable, Plans] = WeakValueDictionary()  # among like layers
 
@@ -71,5 +72,6 @@ class FusedCall:
 
 
 def counters_in(nodes: Iterable[Node]) -> list[Counter[str]]:
-    """Those of the regions that these nodes run."""
-    return [counter for node in nodes if type(node.function) is FusedCall for counter in node.function.counters]
+    """Those of the regions and the products that these nodes run."""
+    functions = [node.function for node in nodes]
+    return [counter for each in functions if isinstance(each, FusedCall | LinearCall) for counter in each.counters]

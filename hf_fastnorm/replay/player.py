@@ -15,7 +15,7 @@ from ..errors import Declined, describe, raise_if_foreign
 from ..isolation import beside_captures
 from ..runtime.operands import matcher, why_not_plain
 from ..trace.guard import Guard
-from ..trace.ir import CheckFailed, Kind
+from ..trace.ir import CheckFailed, Kind, Trace
 from ..trace.proxies import is_tensor, referent_of
 from ..trace.state import TENSORS, Restart
 from ..trace.tracer import Refused, Tracer
@@ -44,6 +44,10 @@ class ReplayTracer(Tracer):
         self.max_copied_bytes, self.changing = MAX_COPIED_BYTES[device.type], changing
         self.inner: list[Counts] = []  # of each module that the code has called
         self.increases: list[Increase] = []  # what else a real call would have counted
+
+    def optimised(self, trace: Trace) -> Trace:
+        """What is to be played in the place of the finished trace."""
+        return trace
 
     def finish(self) -> None:
         """Guards the state of torch's that the trace, or a graph of it, goes by."""
@@ -103,6 +107,7 @@ class Player(Entry):
 
     def __init__(self, call: Call, tracer: ReplayTracer, counts: Counts) -> None:
         trace, guard, _ = tracer.run(*call)
+        trace = tracer.optimised(trace)
         super().__init__(guard, call, tracer.module_calls)
         debug(f"traced {type(call.args[0]).__name__}", trace, "under the guard", guard)
         inputs = guard.operands(*call)

@@ -94,4 +94,4 @@ def test_the_hooked_decoding_case_has_stocks_bits(monkeypatch, no_grad):
     monkeypatch.setattr(decoding, "new_model", lambda *_: tiny("chat", "cpu"))
     monkeypatch.setattr(decoding, "NEW_TOKENS", 3)
     (build,) = (build for name, build in decoding.decoding_cases(torch.device("cpu")) if "hook" in name)
-    assert all(entry["identical"] for entry in build().values())
+    assert [entry["identical"] for entry in build().values()] == [True, True, True, None]  # the last is the limit

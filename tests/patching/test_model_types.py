@@ -146,7 +146,9 @@ def random_run(model, names, seed):
 
 
 @pytest.mark.parametrize("model_type", sorted(ENTRIES.keys() - CANNOT_GENERATE))
-def test_replay(model_type, device):
+def test_replay(model_type, device, monkeypatch):
+    monkeypatch.setattr("hf_fastnorm.replay.linear.MIN_WEIGHT_SIZE", 0)  # so that a CPU's products are ours too
+    monkeypatch.setattr("hf_fastnorm.replay.linear.CALLS_BEFORE_A_CHECK", 2)
     is_half = device == "cuda" and model_type not in GENERATES_ONLY_IN_FLOAT32
     stock, inputs = built(model_type, torch.bfloat16 if is_half else torch.float32, device)
     patched = patch_model(copy.deepcopy(stock))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hf_fastnorm import patch_model, unpatch_model
 from hf_fastnorm.errors import Declined
 from hf_fastnorm.patching.patch import patch_of
-from hf_fastnorm.replay import player
+from hf_fastnorm.replay import linear, player
 from hf_fastnorm.replay.counting import uncounted
 from hf_fastnorm.replay.cuda import cache
 from hf_fastnorm.replay.cuda.layouts import staging_for
@@ -66,6 +66,7 @@ class FakePool:
 @pytest.fixture(autouse=True)
 def fake_graphs(monkeypatch):
     monkeypatch.setattr(player, "GRAPH_DEVICE", "cpu")
+    monkeypatch.setattr(linear, "product_loop", lambda: 0)  # as on a GPU
     monkeypatch.setattr(cache, "Pool", FakePool)
     monkeypatch.setattr(cache, "current_stream", lambda device: 0)
     monkeypatch.setattr(cache, "ALIGNMENT", 64)  # as a CPU's allocator has it
