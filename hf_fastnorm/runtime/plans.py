@@ -169,7 +169,7 @@ class Plans:
     def known(self, operands: Operands) -> Plan | None:
         """The plan for such operands, if there is one or none is needed."""
         plan = self._likeliest.get(rough := rough_signature(operands))
-        if plan and plan.modes == modes() and plan.matches(*operands) and all(map(is_aligned, operands)):
+        if plan and plan.modes == modes() and plan.matches(*operands) and _is_well_placed(operands):
             self._prefer(plan, rough)
             return plan
         if reason := interception(operands):
@@ -193,8 +193,7 @@ class Plans:
             return self.refusal(reason)
         except Declined as reason:
             plan = self.refusal(reason)
-        # An inline cache does not look at addresses, and a launch only notices if they are worse than planned for.
-        if all(map(is_aligned, operands)):
+        if _is_well_placed(operands):
             self._prefer(plan := _with_matcher(plan, operands), rough_signature(operands))
         if len(self._by_signature) >= MAX_PLANS:
             self._by_signature.clear()
@@ -257,6 +256,14 @@ class Plans:
     @staticmethod
     def _key(operands: Operands) -> Hashable:
         return modes(), autocast_dtype(operands[0].device.type), *map(signature, operands)
+
+
+def _is_well_placed(operands: Operands) -> bool:
+    """An inline cache does not look at addresses, and a launch only notices if they are worse than planned for.
+
+    A CPU's kernels take any. There, weights that are mapped from a checkpoint often start off a boundary.
+    """
+    return operands[0].is_cpu or all(map(is_aligned, operands))
 
 
 def _with_matcher(plan: Plan, operands: Operands) -> Plan:
