@@ -31,11 +31,13 @@ struct ProductOperands {
   char* result;
 };
 
-constexpr Index kWidestPanel = 32;  // outputs that are computed together
+constexpr Index kWidestPanel = 32;   // outputs that are computed together
+constexpr Index kLargestGroup = 32;  // of panels
 
 // A transposed weight is read faster in long stretches, so several panels go through it side by side.
 inline Index group_size(const Product& product) {
-  return product.is_transposed ? 4 + 28 / (product.rows * product.sums / 4 + 1) : 1;
+  const Index fitting = 128 / (product.rows * product.sums);  // whose sums stay in the first-level cache
+  return !product.is_transposed ? 1 : fitting < 4 ? 4 : fitting < kLargestGroup ? fitting : kLargestGroup;
 }
 
 // In floats: a panel's totals, and each of its sums.

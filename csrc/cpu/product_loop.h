@@ -77,7 +77,7 @@ bool multiply_as(const Product& product, const ProductOperands& operands, Index 
   // The last panel overlaps the one before it, if it would otherwise be short.
   const auto overlap = [&](Index at) INLINED { return at + kPanel > last ? at + kPanel - last : 0; };
   while (first < last) {
-    Panel panels[32], *end = panels;
+    Panel panels[kLargestGroup], *end = panels;
     for (Index at = first; at < last && end < panels + group_size(product); at += kPanel, ++end) {
       const Index offset = (at - overlap(at)) * kSize;
       end->weight = operands.weight + offset * (product.is_transposed ? 1 : product.width);

@@ -70,7 +70,6 @@ PyObject* multiply(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   const int threads = static_cast<int>(PyLong_AsLong(arguments[2]));
   const ProductOperands operands = {address(3), address(4), address(5), address(6)};
   if (PyErr_Occurred()) return nullptr;
-  if (!operands.weight) Py_RETURN_FALSE;  // its storage has been freed, which torch will report
   PyThreadState* state = PyEval_SaveThread();
   const bool done = run(loop, product, operands, threads);
   PyEval_RestoreThread(state);

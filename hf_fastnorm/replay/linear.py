@@ -5,30 +5,30 @@ from __future__ import annotations
 import ctypes
 from collections import Counter
 from collections.abc import Callable, Hashable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _compat
-from ..backends.cpu.product_check import ALIGNMENT, checked_product, dense_strides
+from ..backends.cpu.product_check import ALIGNMENT, checked_product, dense_strides, is_readable
 from ..backends.cpu.products import WIDTH_STEP, ProductKernel, product_loop
 from ..debug import debug
-from ..errors import Declined, declining
+from ..errors import Declined, NotNow, declining
 from ..runtime.planner import allocator
+from ..runtime.plans import FALLBACK
 from ..trace.ir import Kind, Node, Trace, Value
 from ..trace.operators import call_without_warning
 from .flags import flags_for
 from .policy import CALLS_BEFORE_A_CHECK, MIN_WEIGHT_SIZE
 
-SERVED, BY_TORCH = "cpu", "left to torch: "
+SERVED = "cpu"
 MAX_KINDS = 4096  # of call, under one set of settings
-PAUSE = 64  # calls that a product leaves to torch after a subnormal number, which may be in its weight
+PAUSE = 64  # calls that a product leaves to torch after its kernel has given up, since the cause may be in its weight
 
 _CPU = torch.device("cpu")
-_RARE = BY_TORCH + "such a call had not come often enough"
-_SUBNORMAL = BY_TORCH + "it has met a subnormal number"
+_GAVE_UP = FALLBACK + "the kernel has given up, as it does on a subnormal number"
 
 
 class _ProductPlan(NamedTuple):
@@ -37,7 +37,15 @@ class _ProductPlan(NamedTuple):
     allocate: Any = None
 
 
-Known = dict[Hashable, _ProductPlan | int]  # by kind of call. Until that is checked, how often it has come.
+_UNCHECKED = _ProductPlan(FALLBACK + "such a call had not come often enough")
+
+
+class Known:
+    """By kind of call, under one set of torch's settings."""
+
+    def __init__(self) -> None:
+        self.plans: dict[Hashable, _ProductPlan] = {}
+        self.unchecked_calls: Counter[Hashable] = Counter()
 
 
 def with_our_products(trace: Trace, calls: Callable[[], Counter[str]]) -> Trace:
@@ -57,15 +65,11 @@ def with_our_products(trace: Trace, calls: Callable[[], Counter[str]]) -> Trace:
 
 def _is_candidate(node: Node) -> bool:
     is_addmm = node.function is torch.addmm
-    if not (is_addmm or node.function is _compat.linear) or node.kwargs or node.kind is not Kind.KERNEL:
+    is_product = len(node.args) == 3 if is_addmm else node.function is _compat.linear
+    if not is_product or node.kwargs or node.kind is not Kind.KERNEL:
         return False
-    shape = node.args[-1 if is_addmm else 1].shape
-    return (
-        len(node.args) <= 3
-        and len(shape) == 2
-        and shape[0] * shape[1] >= MIN_WEIGHT_SIZE
-        and shape[not is_addmm] % WIDTH_STEP == 0
-    )
+    shape = node.args[2].shape[::-1] if is_addmm else node.args[1].shape  # outputs and width
+    return len(shape) == 2 and shape[0] * shape[1] >= MIN_WEIGHT_SIZE and shape[1] % WIDTH_STEP == 0
 
 
 def _known_now() -> Known:
@@ -75,7 +79,7 @@ def _known_now() -> Known:
 
 @lru_cache(maxsize=16)
 def _known_under(*settings: Hashable) -> Known:
-    return {}
+    return Known()
 
 
 @cache
@@ -86,10 +90,6 @@ def _settings() -> list[Callable[[], Hashable]]:
     return [torch.get_num_threads, *filter(None, own), *flags_for((), _CPU)]
 
 
-def _addmm(input: Tensor, weight: Tensor, bias: Any) -> Tensor:
-    return torch.addmm(bias, input, weight.T)
-
-
 class LinearCall:
     """Stands for `F.linear(input, weight, bias)`, or for `torch.addmm(bias, input, weight)`."""
 
@@ -97,48 +97,59 @@ class LinearCall:
 
     def __init__(self, is_addmm: bool, calls: Counter[str]) -> None:
         self._is_addmm, self.counters, self._calls, self._pause = is_addmm, [calls], calls, 0
+        self._declined: tuple[Any, Any, str] = None, None, ""  # the latest settings and shape that were, and why
 
     def __call__(self, known: Known, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        at_input, at_weight, at_bias = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
-        kind = (
-            *(self._is_addmm, input.dtype, input.shape, input.stride(), weight.shape, weight.stride()),
-            *(at_input % ALIGNMENT, at_weight % ALIGNMENT, at_bias and (at_bias % ALIGNMENT, *_layout(bias))),
-        )
-        if not isinstance(plan := known.get(kind, 0), _ProductPlan):
-            plan = self._count_or_check(known, kind, input, weight, bias)
-        label = plan.label
+        settings, shape, label = self._declined
         if self._pause:
-            self._pause, label = max(self._pause - 1, 0), _SUBNORMAL
-        elif plan.kernel is not None:
-            result: Tensor = plan.allocate()
-            if plan.kernel(at_input, at_weight, at_bias, result.data_ptr()):
-                self._calls[label] += 1
-                return result
-            self._pause, label = PAUSE, _SUBNORMAL
+            self._pause, label = max(self._pause - 1, 0), _GAVE_UP
+        elif known is not settings or input.shape != shape:
+            kind = self._is_addmm, _layout(input), _layout(weight), None if bias is None else _layout(bias)
+            label, kernel, allocate = plan = known.plans.get(kind) or self._new_plan(known, kind, input, weight, bias)
+            if kernel is not None:
+                result: Tensor = allocate()
+                if kernel(input, weight, bias, result):
+                    self._calls[label] += 1
+                    return result
+                self._pause, label = PAUSE, _GAVE_UP
+            elif plan is not _UNCHECKED:
+                self._declined = known, input.shape, label
         self._calls[label] += 1
-        operation, args = (
-            (torch.addmm, (bias, input, weight)) if self._is_addmm else (_compat.linear, (input, weight, bias))
-        )
-        return call_without_warning(operation, args, {})
+        return self._by_torch(input, weight, bias)
 
-    def _count_or_check(self, known: Known, kind: Hashable, input: Tensor, weight: Tensor, bias: Any) -> _ProductPlan:
-        if len(known) >= MAX_KINDS:
-            known.clear()
-        if isinstance(count := known.get(kind, 0), int) and count < CALLS_BEFORE_A_CHECK:
-            known[kind] = count + 1
-            return _ProductPlan(_RARE)
-        multiply, weight = (_addmm, weight.T) if self._is_addmm else (_compat.linear, weight)
+    def _by_torch(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self._is_addmm:
+            return call_without_warning(torch.addmm, (bias, input, weight), {})
+        return call_without_warning(_compat.linear, (input, weight, bias), {})
+
+    def _new_plan(self, known: Known, kind: Hashable, input: Tensor, weight: Tensor, bias: Any) -> _ProductPlan:
+        if len(known.unchecked_calls) >= MAX_KINDS:
+            known.unchecked_calls.clear()
+            known.plans.clear()
+        known.unchecked_calls[kind] += 1
+        if known.unchecked_calls[kind] <= CALLS_BEFORE_A_CHECK:
+            return _UNCHECKED
+        weight = weight.T if self._is_addmm else weight
         try:
             with declining("it could not be checked"):
-                kernel = checked_product(multiply, input, weight, bias)
+                kernel = checked_product(partial(self._on_probes, known), input, weight, bias)
             shape = (*input.shape[:-1], len(weight))
             plan = _ProductPlan(SERVED, kernel, allocator(shape, dense_strides(shape), input.dtype, _CPU))
             debug(f"the product {kind} sums as {', '.join(dict.fromkeys(order.name for order in kernel.orders))}")
+        except NotNow:
+            known.unchecked_calls[kind] = 0
+            return _UNCHECKED
         except Declined as reason:
-            plan = _ProductPlan(BY_TORCH + str(reason))
-        known[kind] = plan
-        return plan
+            plan = _ProductPlan(FALLBACK + str(reason))
+        return known.plans.setdefault(kind, plan)
+
+    def _on_probes(self, known: Known, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        before = _known_now()
+        result = self._by_torch(input, weight.T if self._is_addmm else weight, bias)
+        if before is not known or _known_now() is not known:
+            raise NotNow("another thread has changed a setting")
+        return result
 
 
-def _layout(tensor: Any) -> tuple[Hashable, Hashable]:
-    return tensor.shape, tensor.stride()
+def _layout(tensor: Tensor) -> Hashable:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % ALIGNMENT, is_readable(tensor)

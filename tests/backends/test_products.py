@@ -55,8 +55,7 @@ def by_loop(order, input, weight, bias, threads=1):
     """None if it gives up."""
     sizes = ProductSizes(len(input), *weight.shape, input.dtype, weight.stride(0) == 1)
     result = input.new_empty(len(input), len(weight))
-    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (input, weight, bias, result))
-    return result if ProductKernel([order] * len(input), sizes, threads)(*addresses) else None
+    return result if ProductKernel([order] * len(input), sizes, threads)(input, weight, bias, result) else None
 
 
 def operands(rows, outputs, width, dtype, transposed, has_bias=True):
@@ -117,36 +116,46 @@ def mutations(order):
 
 @pytest.mark.parametrize(("order", "dtype", "transposed"), CASES)
 def test_the_check_takes_an_order_and_none_of_its_mutations(order, dtype, transposed, monkeypatch):
-    given = operands((order.transposed_rows if transposed else order.rows)[0], 64, 1152, dtype, transposed)
+    given = operands((order.transposed_rows if transposed else order.rows)[0], 1024, 1152, dtype, transposed)
     assert product_check.checked_product(partial(by_loop, order), *given).orders[0] == order
     for mutated in filter(None, mutations(order)):
         if dtype == torch.float16 and mutated.is_fused != order.is_fused:
             continue  # its products are exact and cannot overflow
         monkeypatch.setattr(product_check, "ORDERS", [mutated])
-        with pytest.raises(Declined, match="no order that we know"):
+        with pytest.raises(Declined, match="none of the orders"):
             product_check.checked_product(partial(by_loop, order), *given)
 
 
-@pytest.mark.parametrize("output", [0, 4100, 8999])
-def test_the_check_sees_one_output_in_another_order(output):
-    def library(*given):
-        result = by_loop(ORDERS[0], *given)
-        result[:, output] = by_loop(ORDERS[2], *given)[:, output]
+def named(name):
+    return next(order for order in ORDERS if order.name == name)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "usual", "odd"),
+    [
+        (torch.bfloat16, "torch's dot", "oneDNN with AVX-512"),
+        (torch.float32, "MKL on AMD, one row", "MKL on AMD, few rows"),
+    ],
+)
+def test_the_check_sees_one_output_in_another_order(dtype, usual, odd):
+    def library(output, *given):
+        result = by_loop(named(usual), *given)
+        result[:, output] = by_loop(named(odd), *given)[:, output]
         return result
 
-    with pytest.raises(Declined, match="no order that we know"):
-        product_check.checked_product(library, *operands(1, 9000, 256, torch.bfloat16, False))
+    given = operands(1, 9000, 256, dtype, False)
+    for output in (0, *range(4100, 4164), 8999):
+        with pytest.raises(Declined, match="none of the orders"):
+            product_check.checked_product(partial(library, output), *given)
 
 
 def test_rows_may_differ_in_their_order():
-    first, last = (
-        next(each for each in ORDERS if each.name == name) for name in ("MKL on AMD", "MKL on AMD, few rows")
-    )
+    first, last = named("MKL on AMD"), named("MKL on AMD, few rows")
 
     def library(input, *rest):
         return torch.cat([by_loop(first, input[:4], *rest), by_loop(last, input[4:], *rest)])
 
-    kernel = product_check.checked_product(library, *operands(7, 64, 576, torch.float32, False))
+    kernel = product_check.checked_product(library, *operands(7, 1024, 576, torch.float32, False))
     assert kernel.orders == [first] * 4 + [last] * 3
 
 
@@ -162,7 +171,7 @@ def test_checking_a_large_weight_takes_little_memory():
             return result
         torch.backends.mkldnn.enabled, seen = False, []
         input, weight = torch.ones(1, 1024, dtype=torch.float16), torch.empty(1 << 17, 1024, dtype=torch.float16)
-        checked_product(linear, input, weight[:64], None)
+        checked_product(linear, input, weight[:1024], None)
         checked_product(linear, input, weight, None)
         print((max(seen) - seen[0]) / weight.nbytes)
     """)
@@ -170,6 +179,6 @@ def test_checking_a_large_weight_takes_little_memory():
 
 
 def test_the_tool_prints_an_order():
-    order = next(each for each in ORDERS if each.name == "MKL on AMD")
+    order = named("MKL on AMD")
     assert order_of(partial(by_loop, order), 4, 32, 256, torch.float32, True) == "(0:127:1 bias (128:255:1))"
     assert order_of(F.linear, 1, 32, 2, torch.float16, False) == "(0 1)"

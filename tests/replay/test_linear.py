@@ -133,27 +133,57 @@ def test_special_values(dtype, uses_onednn, checked_at_once, monkeypatch):
         for rows in (1, 4):
             for value in values.to(dtype):
                 for place in range(3):
-                    given = cancelling(rows, 64, 192, dtype)
+                    given = cancelling(rows, 256, 192, dtype)
                     given[place].view(-1)[:: 1 if value == 0 else 37] = value
                     torch.set_flush_denormal(flushes)
                     try:
                         count += served(*given)
                     finally:
                         torch.set_flush_denormal(False)
-    assert count or dtype != torch.float16 or uses_onednn
+    assert count > 40 or dtype == torch.float32 or uses_onednn  # otherwise the library decides
 
 
 def test_a_subnormal_weight_is_left_to_torch(checked_at_once, torchs_own_dot):
-    input, weight, _ = cancelling(1, 64, 192, torch.bfloat16)
+    input, weight, _ = cancelling(1, 256, 192, torch.bfloat16)
     weight[40, 5], call = 1e-39, linear.LinearCall(False, calls := Counter())
     for _ in range(3):
         assert_same(call(linear._known_now(), input, weight), F.linear(input, weight))
-    assert calls == {"left to torch: it has met a subnormal number": 3}
+    assert calls == {"original code: the kernel has given up, as it does on a subnormal number": 3}
 
 
 def test_a_kind_of_call_is_checked_only_once_it_has_come_often(torchs_own_dot):
-    given = cancelling(3, 96, 448, torch.float16)
+    given = cancelling(3, 288, 448, torch.float16)
     assert [served(*given) for _ in range(34)] == [False] * 32 + [True] * 2
+
+
+def test_each_alignment_is_checked_by_itself(checked_at_once, torchs_own_dot, monkeypatch):
+    def library(*given):  # as MKL may, it sums otherwise off a boundary
+        return F.linear(*given) * (1 + any(each.data_ptr() % 64 for each in given))
+
+    monkeypatch.setattr(linear._compat, "linear", library)
+    given = cancelling(1, 256, 192, torch.float16)
+    for offsets in ((0, 0, 0), (8, 0, 0), (0, 8, 0), (0, 0, 8)):
+        call, moved = linear.LinearCall(False, calls := Counter()), [*map(placed, given, offsets)]
+        assert_same(call(linear._known_now(), *moved), library(*moved))
+        assert calls["cpu"] == (not any(offsets))
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_operands_that_cannot_be_read_as_they_lie(place, checked_at_once, torchs_own_dot):
+    given = [placed(each, 32) for each in cancelling(1, 256, 192, torch.float16)]
+    assert served(*given) and served(*given[:2])
+    assert not served(*given[:place], torch._neg_view(given[place]), *given[place + 1 :])
+    given[place].untyped_storage().resize_(0)
+    call = linear.LinearCall(False, Counter())
+    call._by_torch = lambda *_: "torch's error"
+    assert call(linear._known_now(), *given) == "torch's error"
+
+
+def test_a_setting_that_changes_during_a_check_decides_nothing(checked_at_once, monkeypatch):
+    given, known = cancelling(4, 256, 192, torch.bfloat16), linear._known_now()
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # as another thread may, in the middle of a play
+    linear.LinearCall(False, Counter())(known, *given)
+    assert not known.plans and served(*given)
 
 
 def wide_twins(model_type="llama", dtype=torch.float16, **overrides):
@@ -215,8 +245,8 @@ def test_calls_with_gradients_stay_torchs(checked_at_once, torchs_own_dot):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 4}], ids=str)
-def test_real_weights(options):
+def test_real_weights(options, torchs_own_dot):
     model = patch_model(AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float16))
     lengths = {"min_new_tokens": 40, "max_new_tokens": 40, "output_logits": True, "return_dict_in_generate": True}
     assert compare(model, lambda model: model.generate(tokens(batch=1), **lengths, **options).logits)
-    assert all_calls(model, "linear").total() > 211 * 30
+    assert products_served(model) > 211 * 20

@@ -9,12 +9,13 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ... import native
 from .orders import SumOrder
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # as `FormatCode` numbers them
-WIDTH_STEP, TILE, MIN_OUTPUTS, MAX_MERGES = 64, 32, 32, 6
+WIDTH_STEP, TILE, PANEL, MAX_MERGES = 64, 32, 32, 6
 
 
 class ProductSizes(NamedTuple):
@@ -48,11 +49,12 @@ class ProductKernel:
             self._parts.append((_packed(order, part), first * sizes.width * size, first * sizes.outputs * size))
             first += part.rows
 
-    def __call__(self, input: int, weight: int, bias: int, result: int) -> bool:
-        """Takes addresses, with 0 for no bias. False if it has met a subnormal number, and left the result undone."""
-        multiply, loop = native.extension.multiply, product_loop()
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor) -> bool:
+        """False if it has given up, as on a subnormal number, and left the result undone."""
+        multiply, loop, threads = native.extension.multiply, product_loop(), self._threads
+        x, w, b, y = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), result.data_ptr()
         for product, into_input, into_result in self._parts:
-            if not multiply(loop, product, self._threads, input + into_input, weight, bias, result + into_result):
+            if not multiply(loop, product, threads, x + into_input, w, b, y + into_result):
                 return False
         return True
 

@@ -6,6 +6,7 @@ No tensor in that memory outlasts a launch, and one stream runs its graphs in tu
 from __future__ import annotations
 
 import ctypes
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -168,7 +169,10 @@ def _taken_from(spare: list[tuple[_Side, PoolId]]) -> _Side | None:
 
 def _segments_of(pools: Collection[PoolId]) -> list[dict[str, Any]]:
     """Given a pool, `memory_snapshot` frees the integers of its id, and crashes from 257 on (pytorch#196366)."""
-    return [segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] in pools] if pools else []
+    snapshot = torch.cuda.memory_snapshot
+    can_skip_history = "include_traces" in inspect.signature(snapshot).parameters  # from torch 2.11
+    options = {"include_traces": False} if can_skip_history else {}
+    return [segment for segment in snapshot(**options) if segment["segment_pool_id"] in pools] if pools else []
 
 
 def _new_side(device: torch.device) -> _Side:
