@@ -149,7 +149,7 @@ def test_memory_levels_off_and_goes_with_the_last_graph():
         graphs = [*graphs[-20:], pool.capture(layer, inputs := [randn(rows, 3072), *weights], WEIGHTS)]
         assert_plays(graphs[-1], layer, inputs)
         held.append(pool.bytes)
-    assert 0 < held[200] == held[-1] < 80 << 20
+    assert 0 < held[200] == held[-1] < held[0] + (44 << 20)  # the first has the workspaces of earlier tests' threads
     play, weight = graphs[-1].play, weakref.ref(weights[0])
     del pool, graphs
     assert reserved() > before
@@ -199,9 +199,8 @@ def test_a_pools_id_outlives_measuring_it(monkeypatch):
     numbers, pool = [max(pair) for pair in ids] * 100, Pool()
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", iter(ids).__next__)
     assert_captures(pool)
-    references = sys.getrefcount(numbers[0])
-    assert pool.bytes > 0
-    assert sys.getrefcount(numbers[0]) == references
+    before, held, after = sys.getrefcount(numbers[0]), pool.bytes, sys.getrefcount(numbers[0])
+    assert held > 0 and after == before
 
 
 @gpu
