@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from support import small_model
 
 from hf_fastnorm.cli import main
@@ -74,7 +75,8 @@ def test_a_sentence_transformers_script_gives_the_same_numbers(tmp_path):
 
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["The sky is blue.", "Why?"]
     (tmp_path / "embed.py").write_text(EMBEDS)
-    done = python(*RUN, "embed.py", "out.npy", name, *texts, folder=tmp_path)
+    threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(torch.get_num_threads()))  # bits go by it
+    done = python(*RUN, "embed.py", "out.npy", name, *texts, folder=tmp_path, **threads)
     assert done.returncode == 0, done.stderr
     expected = library.SentenceTransformer(name, device="cpu").encode(texts)
     assert numpy.load(tmp_path / "out.npy").tobytes() == expected.tobytes()
