@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 import transformers
+from fake_graphs import fake_attention, fake_graphs, padding_on_the_host  # noqa: F401
 from hypothesis import HealthCheck, settings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 

@@ -1,6 +1,7 @@
 // Launches a CUDA graph, as `_Launcher.play` in replay/cuda/graph.py does.
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 
 #include "calls.h"
 #include "launch.h"
@@ -64,8 +65,8 @@ struct Graph {
   std::vector<Thunk> allocators;
   Thunk current_stream;
   PyObject* finish;
-  bool is_launching = false;  // in some thread, which has let go of the interpreter meanwhile
-  bool is_broken = false;     // its nodes may point anywhere, so it never runs again
+  std::mutex launching;    // held from pointing its nodes to the launch
+  bool is_broken = false;  // its nodes may point anywhere, so it never runs again
 
   // Whether its stream is current, and not being captured. An error may be set if not.
   bool has_its_stream() const {
@@ -85,6 +86,13 @@ struct Graph {
       addresses += node.count;
     }
     return 0;
+  }
+
+  bool launch(const std::uintptr_t* sources, const std::uintptr_t* targets) {
+    const std::lock_guard lock(launching);
+    is_broken = is_broken || point(in, sources) || point(out, targets);
+    is_broken = is_broken || handles.launch(handles.executable, handles.stream);
+    return !is_broken;
   }
 };
 
@@ -119,21 +127,11 @@ PyObject* play(PyObject* self, PyObject* const* inputs, Py_ssize_t signed_count)
     targets[index] = address_of(tensor);
   }
   if (PyErr_Occurred()) return nullptr;
-  if (graph.is_launching || graph.is_broken) Py_RETURN_NONE;
 
-  int error = graph.point(graph.in, sources);
-  if (!error) error = graph.point(graph.out, targets);
-  if (!error) {
-    graph.is_launching = true;
-    PyThreadState* state = PyEval_SaveThread();  // a launch blocks while the GPU's queue is full
-    error = handles.launch(handles.executable, handles.stream);
-    PyEval_RestoreThread(state);
-    graph.is_launching = false;
-  }
-  if (error) {
-    graph.is_broken = true;
-    Py_RETURN_NONE;
-  }
+  PyThreadState* state = PyEval_SaveThread();  // a launch blocks while the GPU's queue is full
+  const bool has_run = graph.launch(sources, targets);
+  PyEval_RestoreThread(state);
+  if (!has_run) Py_RETURN_NONE;
   if (graph.finish == Py_None) return made.release();
   const Owned given(tuple_of(inputs, count));
   return given ? PyObject_CallFunctionObjArgs(graph.finish, made.get(), given.get(), nullptr) : nullptr;

@@ -40,7 +40,8 @@ START_UP = (
     "hf_fastnorm.replay.replayer:Replayer._trace",
     "hf_fastnorm.replay.player:Player.rehearse",
     "hf_fastnorm.replay.replayer:Replayer._judge",
-    "hf_fastnorm.replay.cuda.segments:Segmented._cut",
+    "hf_fastnorm.replay.cuda.segments:_Cutter.cut",
+    "hf_fastnorm.replay.attention.buckets:Buckets._load",
     "hf_fastnorm.replay.cuda.cache:Segment._capture",
     "hf_fastnorm.runtime.autograd:_PlannedNode._plan",
 )

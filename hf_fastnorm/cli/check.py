@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "hf-fastnorm",
         description="Patch a model, run it both ways, and say whether the outputs are identical and how much faster.",
-        epilog="See also `hf-fastnorm run --help` and `hf-fastnorm bench --help`. "
+        epilog="See also the --help of `hf-fastnorm run`, `bench` and `sweep`. "
         "Exit status: 0 identical, 1 different, 2 could not tell.",
     )
     source = parser.add_mutually_exclusive_group()

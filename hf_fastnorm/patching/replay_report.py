@@ -17,6 +17,7 @@ from .counts import patches_in
 from .layers import repeated_layers
 
 IN_PARTS = "replayed in parts: "
+AT_TRUE_LENGTH = "attention runs at its true length, since "
 
 
 class Layer(NamedTuple):
@@ -79,7 +80,8 @@ class Replays:
         around = [outer for outer, each in self._counts.items() if each is counts.unit]
         segments = [segment for unit in {name, *around, *parts} for segment in self._segments(unit)]
         graphs = sum(len(segment.entries) for segment in segments)
-        objections = [*dict.fromkeys(segment.objection for segment in segments if segment.objection)]
+        unpadded = (AT_TRUE_LENGTH + segment.unpadded for segment in segments if segment.unpadded)
+        objections = [*dict.fromkeys((*(segment.objection for segment in segments if segment.objection), *unpadded))]
 
         inner_gaps = [part.removeprefix(f"{name}.") for part, each in parts.items() if each.is_gap and part != name]
         calls, gaps = counts.calls.copy(), (inner_gaps or ["forward"]) if counts.is_gap else []

@@ -13,6 +13,7 @@ MAX_WORK = {"cuda": 1e10, "cpu": 1e8}  # rows times a large weight's size. Beyon
 MAX_COPIED_BYTES = {"cuda": 1 << 20, "cpu": 1 << 14}  # for each kernel: copying takes about as long as its Python
 CALLS_BEFORE_A_CHECK = 32  # of one kind of matrix product on a CPU. Its check takes 10 to 150 times as long as one.
 MIN_WEIGHT_SIZE = 1 << 16  # of such a product. Below it, calling our kernel costs what that saves.
+LENGTHS_BEFORE_A_SEARCH = 2  # for attention's buckets among them. A search builds at least three of cuDNN's plans.
 
 
 class Debt:

@@ -4,74 +4,17 @@ import weakref
 
 import pytest
 import torch
+from fake_graphs import FakePool
 from replaying import Race, graphs, layers, twins
 from support import all_calls, assert_same, tokens
-from torch import Tensor, nn
+from torch import nn
 
 from hf_fastnorm import patch_model, unpatch_model
 from hf_fastnorm.errors import Declined
 from hf_fastnorm.patching.patch import patch_of
-from hf_fastnorm.replay import linear, player
-from hf_fastnorm.replay.counting import uncounted
 from hf_fastnorm.replay.cuda import cache
-from hf_fastnorm.replay.cuda.layouts import staging_for
 
-pytestmark = pytest.mark.usefixtures("no_grad")
-
-
-class FakeGraph:
-    """Like a real one it bakes in its numbers, its weights' memory and its shapes, and works on copies of the rest."""
-
-    nodes = 10
-
-    def __init__(self, function, inputs, in_place):
-        self._function, self._in_place = function, in_place
-        self._baked = [
-            value.detach() if place in in_place else staging_for(value) if isinstance(value, Tensor) else value
-            for place, value in enumerate(inputs)
-        ]
-        self._run(inputs)
-
-    def is_stale(self, inputs):
-        return any(inputs[place].data_ptr() != self._baked[place].data_ptr() for place in self._in_place)
-
-    def play(self, *inputs):
-        with uncounted(FakePool.counters()):
-            return None if self.is_stale(inputs) else self._run(inputs)
-
-    def _run(self, inputs):
-        staged = list(self._baked)
-        for place, value in enumerate(inputs):
-            if isinstance(value, Tensor) and place not in self._in_place:
-                assert (value.shape, value.stride()) == (staged[place].shape, staged[place].stride())
-                staged[place] = torch.empty(0, dtype=value.dtype).set_(
-                    value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride()
-                )
-        return self._function(*staged)
-
-
-class FakePool:
-    bytes, captures = 0, 0
-
-    def capture(self, function, inputs, in_place):
-        FakePool.captures += 1
-        return FakeGraph(function, inputs, in_place)
-
-    @staticmethod
-    def counters():
-        segments = filter(None, (reference() for reference in cache.GraphCache.shared().segments))
-        return [counter for segment in segments for counter in segment._counters]
-
-
-@pytest.fixture(autouse=True)
-def fake_graphs(monkeypatch):
-    monkeypatch.setattr(player, "GRAPH_DEVICE", "cpu")
-    monkeypatch.setattr(linear, "product_loop", lambda: 0)  # as on a GPU
-    monkeypatch.setattr(cache, "Pool", FakePool)
-    monkeypatch.setattr(cache, "current_stream", lambda device: 0)
-    monkeypatch.setattr(cache, "ALIGNMENT", 64)  # as a CPU's allocator has it
-    monkeypatch.setattr(cache.GraphCache, "_latest", staticmethod(lambda: None))
-    monkeypatch.setattr(FakePool, "captures", 0)
+pytestmark = pytest.mark.usefixtures("no_grad", "fake_graphs")
 
 
 def encode_alike(stock, patched, length):
@@ -140,7 +83,7 @@ def test_moved_weights_are_captured_again():
     race = Race(*twins())
     for _ in range(4):
         race.change(lambda model: [setattr(each, "data", each.data * 1.01) for each in model.parameters()])
-    assert graphs(race.models[1]) == 3 and FakePool.captures == 3 * 5
+    assert graphs(race.models[1]) == 4 and FakePool.captures == 4 * 5
 
 
 def test_regions_count_launches_like_calls():

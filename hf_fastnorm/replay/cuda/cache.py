@@ -54,7 +54,7 @@ class Segment:
     ) -> None:
         copied = [value for value in inputs if value.shape is not None and value not in weights]
         numbers = [value for value in inputs if value.shape is None]
-        self._copied, self._keyed = len(copied), len(copied) + len(numbers)
+        self.copied, self.keyed = len(copied), len(copied) + len(numbers)
         self._tensor_outputs = sum(value.shape is not None for value in outputs)
         ordered = [*copied, *numbers, *(value for value in inputs if value in weights)]
         self.trace = Trace(ordered, nodes, tuple(sorted(outputs, key=lambda value: value.shape is None)))
@@ -62,11 +62,12 @@ class Segment:
         self.entries: dict[Hashable, _Entry] = {}
         self._misses: Counter[Hashable] = Counter()
         self.objection: str | None = None  # why the latest try gave no graph
+        self.unpadded: str | None = None  # of a decoding step: why attention last ran at its true length, outside it
         self.cache = GraphCache.shared()
         self.cache.segments.append(weakref.ref(self))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        key = self._stream(), *map(layout, inputs[: self._copied]), *inputs[self._copied : self._keyed]
+        key = self.key(inputs[: self.keyed], self.copied)
         if (entry := self.entries.get(key)) is not None:
             if (outputs := entry.play(*inputs)) is not None:
                 entry.last_used = next(_clock)
@@ -84,6 +85,10 @@ class Segment:
             self._capture(key, inputs, outputs)
         return outputs
 
+    def key(self, inputs: Sequence[Any], tensors: int) -> Hashable:
+        """For some tensors and then numbers."""
+        return self._stream(), *map(layout, inputs[:tensors]), *inputs[tensors:]
+
     def evict(self, key: Hashable) -> None:
         if (entry := self.entries.pop(key, None)) is not None:
             self._misses[key] = max(self._misses[key] - entry.launches, 0)
@@ -91,10 +96,10 @@ class Segment:
     def _capture(self, key: Hashable, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         function, tensors, cache = self.trace.function, self._tensor_outputs, self.cache
         try:
-            if sum(map(span, (*inputs[: self._copied], *outputs[:tensors]))) > MAX_BYTES // 8:
+            if sum(map(span, (*inputs[: self.copied], *outputs[:tensors]))) > MAX_BYTES // 8:
                 raise Declined("its inputs or results are too large to copy")
             with uncounted(self._counters) as increases:
-                weights = range(self._keyed, len(inputs))
+                weights = range(self.keyed, len(inputs))
                 graph = cache.pool.capture(lambda *given: function(*given)[:tensors], inputs, weights)
             if (played := graph.play(*inputs)) is None or not agree([*played], [*outputs[:tensors]]):
                 raise NotNow("its graph did not give the bits of its operations")

@@ -23,11 +23,14 @@ from ...isolation import beside_captures, require_free_to_synchronise
 from ...program.program import FLOAT_DTYPES
 from ...scope import Scope, for_each, in_turn, scoped
 from . import copies
+from .branches import on_stream, streams_of_capture
 from .gate import closed_gate
 from .graph import Graph, capturing, current_stream, is_in_green_context
 
 MIN_FREE_BYTES = 512 << 20  # a program that only just fits must go on fitting
 MAX_STREAMS = 4  # each needs memory of its own
+BRANCHES = 3
+MAX_BRANCHING_THREADS = 2  # for each of them every branch needs a workspace
 
 PoolId = tuple[int, int]
 
@@ -111,15 +114,16 @@ def _require_room(device: torch.device) -> None:
 
 
 class _Side(NamedTuple):
-    """A stream to capture on, and the pool that holds its workspaces.
+    """Streams to capture on, and the pool that holds their workspaces.
 
     cuBLAS and cuBLASLt keep a workspace for each stream, and the graphs hold its address. Torch can only free all
     workspaces at once, as `torch.compile` does, which would break the user's own graphs. So ours lie in a pool that is
     never given back, and the next model takes over both.
     """
 
-    stream: torch.cuda.Stream  # our own: those of torch's are lent to other threads too
+    streams: Sequence[torch.cuda.Stream]  # one for each branch. Our own: torch's are lent to other threads too.
     workspaces: PoolId
+    branching: set[int]  # the cuBLAS handles that have workspaces on all of them. A thread borrows one for its life.
 
 
 # Each with the pool that it served last. They are kept by the device and stream on which the graphs run, so that the
@@ -142,12 +146,20 @@ class _Memory:
     def capture(
         self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], in_place: Collection[int]
     ) -> Graph:
-        device, stream = self.device, self.side.stream
+        device, (streams, workspaces, branching) = self.device, self.side
         copies.kernel(device)
-        with _on_stream(stream):
+        with on_stream(streams[0]), Scope() as scope:
             self._require_own_memory()
-            with _allocating_in(device, self.side.workspaces):
-                _make_workspaces(stream, inputs)
+            with _allocating_in(device, workspaces):
+                if (handle := torch.cuda.current_blas_handle()) in branching or len(branching) < MAX_BRANCHING_THREADS:
+                    branching.add(handle)
+                else:
+                    streams = streams[:1]
+                for stream in streams:
+                    _make_workspaces(stream, inputs)
+            scope.change(
+                partial(streams_of_capture.update, {streams[0].cuda_stream: streams}), streams_of_capture.clear
+            )
             with _allocating_in(device, self.pool):
                 return Graph(function, inputs, in_place, device, self._stream, owner=self)
 
@@ -176,20 +188,25 @@ def _segments_of(pools: Collection[PoolId]) -> list[dict[str, Any]]:
 
 
 def _new_side(device: torch.device) -> _Side:
-    stream = checked(driver().cuStreamCreate(driver().CUstream_flags.CU_STREAM_NON_BLOCKING))
-    side = _Side(torch.cuda.ExternalStream(int(stream), device), torch.cuda.graph_pool_handle())
+    streams = [
+        checked(driver().cuStreamCreate(driver().CUstream_flags.CU_STREAM_NON_BLOCKING)) for _ in range(BRANCHES)
+    ]
+    side = _Side(
+        [torch.cuda.ExternalStream(int(each), device) for each in streams], torch.cuda.graph_pool_handle(), set()
+    )
     with _allocating_in(device, side.workspaces, holder=_for_good):
         return side
 
 
 def _make_workspaces(stream: torch.cuda.Stream, inputs: Sequence[Any]) -> None:
     """Has this thread's cuBLAS and cuBLASLt allocate theirs, if they have none for the stream."""
-    torch.cuda.current_blas_handle()
     # Kernels for a dtype that the model does not use would have to be loaded.
     dtypes = (value.dtype for value in inputs if isinstance(value, Tensor) and value.dtype in FLOAT_DTYPES)
-    square = torch.empty(16, 16, dtype=next(dtypes, torch.float32), device=stream.device)
-    with capturing(stream.cuda_stream, ctypes.c_void_p(), Scope()):  # it must not run: a graph may be using them
-        torch.addmm(square[0], square, square)
+    with on_stream(stream):
+        torch.cuda.current_blas_handle()
+        square = torch.empty(16, 16, dtype=next(dtypes, torch.float32), device=stream.device)
+        with capturing(stream.cuda_stream, ctypes.c_void_p(), Scope()):  # it must not run: a graph may be using them
+            torch.addmm(square[0], square, square)
 
 
 @scoped
@@ -198,12 +215,6 @@ def _on_device(scope: Scope, device: torch.device) -> None:
     checked(driver().cuCtxSetCurrent(primary_context(device.index)))  # a new thread has none yet
     # A cast that the function left in autocast's cache would never have been computed.
     scope.set(torch.set_autocast_cache_enabled, False, before=torch.is_autocast_cache_enabled())
-
-
-@scoped
-def _on_stream(scope: Scope, stream: torch.cuda.Stream) -> None:
-    switch = partial(_compat.cuda_set_stream, stream.stream_id, stream.device_index, stream.device_type)
-    scope.change(switch, partial(_compat.cuda_set_stream, *_compat.cuda_get_stream(stream.device_index)))
 
 
 @scoped
