@@ -19,6 +19,10 @@ def _decoder(
     return {**sizes, "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head, **others}
 
 
+def _both_sides(**sizes: int) -> dict[str, int]:
+    return {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+
+
 ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama-3.1-8b": ("llama", _decoder(128256, 4096, 14336, 32, 32, 8, 128, rms_norm_eps=1e-5)),
     "qwen3-0.6b": ("qwen3", _decoder(151936, 1024, 3072, 28, 16, 8, 128, tie_word_embeddings=True)),
@@ -30,18 +34,20 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "bert-base": ("bert", {}),
     "minilm-l6": ("bert", {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}),
+    "t5-base": ("t5", {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12, "decoder_start_token_id": 0}),
+    "whisper-small": ("whisper", {"d_model": 768, **_both_sides(layers=12, attention_heads=12, ffn_dim=3072)}),
 }
+_AUTO_CLASSES = {"bert": "AutoModel", "t5": "AutoModelForSeq2SeqLM", "whisper": "AutoModelForSpeechSeq2Seq"}
 
 
 def random_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
-    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+    import transformers
 
     model_type, sizes = ARCHITECTURES[name]
+    auto_class = getattr(transformers, _AUTO_CLASSES.get(model_type, "AutoModelForCausalLM"))
     torch.manual_seed(0)
     with device:
-        model = (AutoModel if model_type == "bert" else AutoModelForCausalLM).from_config(
-            AutoConfig.for_model(model_type, **sizes), dtype=dtype
-        )
+        model = auto_class.from_config(transformers.AutoConfig.for_model(model_type, **sizes), dtype=dtype)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norm weights of exactly one would hide a wrong rounding

@@ -27,6 +27,7 @@ class TrafficJob(NamedTuple):
     kind: str  # "generation", "encoding" or "training"
     on_gpu: int  # requests in a pass
     on_cpu: int
+    model: str | None = None  # the only one that can do it. On a CPU it must be asked for.
 
 
 def _length(chance: random.Random, median: int, longest: int) -> int:
@@ -59,7 +60,7 @@ def inputs_for(request: Batch, device: torch.device, pads_left: bool) -> dict[st
     return {"input_ids": tokens.to(device), "attention_mask": (mask.flip(1) if pads_left else mask).to(device)}
 
 
-def _reply(model: Any, inputs: dict[str, Tensor], tokens: int, options: dict[str, Any]) -> tuple[Tensor, ...]:
+def _generated(model: Any, inputs: dict[str, Tensor], tokens: int, **options: Any) -> tuple[Tensor, ...]:
     """With the last step's logits: a different bit seldom changes which token is drawn."""
     last: list[Tensor] = []
 
@@ -67,10 +68,25 @@ def _reply(model: Any, inputs: dict[str, Tensor], tokens: int, options: dict[str
         last[:] = [logits]
         return logits
 
+    length = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    return model.generate(**inputs, **length, logits_processor=[keep], **options), *last
+
+
+def _reply(model: Any, inputs: dict[str, Tensor], tokens: int, options: dict[str, Any]) -> tuple[Tensor, ...]:
     if (cache := options.get(cache_keyword(model))) is not None:
         cache.reset()
-    sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "logits_processor": [keep], "pad_token_id": 0}
-    return model.generate(**inputs, **sampling, min_new_tokens=tokens, max_new_tokens=tokens, **options), *last
+    return _generated(model, inputs, tokens, do_sample=True, temperature=0.7, top_p=0.9, pad_token_id=0, **options)
+
+
+def _translate(model: Any, inputs: dict[str, Tensor], tokens: int, _: Any) -> tuple[Tensor, ...]:
+    return _generated(model, inputs, tokens, num_beams=4)
+
+
+def _transcribe(model: Any, _: Any, tokens: int, options: dict[str, Any]) -> tuple[Tensor, ...]:
+    """Whisper pads every recording to the same length."""
+    shape = 1, model.config.num_mel_bins, 2 * model.config.max_source_positions
+    features = torch.randn(shape, dtype=model.dtype, device=model.device)
+    return _generated(model, {"input_features": features}, tokens, **options)
 
 
 def _reply_in_a_new_thread(*arguments: Any) -> tuple[Tensor, ...]:
@@ -98,6 +114,8 @@ JOBS = {
     "chat": TrafficJob(_prompts(1), _reply, "generation", 4, 2),
     "stream": TrafficJob(_prompts(1), _reply_in_a_new_thread, "generation", 4, 2),
     "batch": TrafficJob(_prompts(8), _reply, "generation", 2, 1),
+    "beams": TrafficJob(_prompts(1), _translate, "generation", 4, 2, "t5-base"),
+    "speech": TrafficJob(_prompts(1), _transcribe, "generation", 4, 2, "whisper-small"),
     "queries": TrafficJob(_batches(1, 12, 64), _embed, "encoding", 300, 300),
     "corpus": TrafficJob(_sorted_corpus, _embed, "encoding", 100, 20),
     "lora": TrafficJob(_batches(4, 150, 512), _step, "training", 20, 3),

@@ -30,6 +30,9 @@ from .peers import COMPILED
 from .timing import OURS, STOCK, Entries, synchronise
 
 PEERS = {"compile": COMPILED, "no-replay": NO_REPLAY}
+# Inductor's CUDA graphs belong to the thread that made them, and a static cache for cross-attention has a new shape for
+# each source.
+NOT_COMPILED = ("stream", "beams")
 PASSES = {"first pass": 0, "new lengths": 1, "the same again": 1}  # with the seed of their lengths
 TURNS = 20  # in a pass, at most
 
@@ -128,6 +131,9 @@ class Contender:
         elif self._name == COMPILED and kind == "training":
             for layer in model.model.layers:
                 layer.compile(dynamic=True)
+        elif self._name == COMPILED and model.config.is_encoder_decoder:
+            self._options = {"cache_implementation": "static", "compile_config": compile_config()}
+            self._options["max_cache_len"] = 2 * LONGEST_REPLY
         elif self._name == COMPILED:  # given a static cache, Transformers compiles each step
             self._options[cache_keyword(model)] = StaticCache(
                 model.config, max_cache_len=LONGEST_PROMPT + LONGEST_REPLY
@@ -159,8 +165,7 @@ def _ask(method: Callable[..., Any], *arguments: Any) -> Any:
 
 def _measure(job: str, load: Callable[[], Any], count: int, device: torch.device, traffic: Traffic) -> list[Entries]:
     """For each pass."""
-    # Inductor's CUDA graphs belong to the thread that made them.
-    names = [STOCK, OURS, *(PEERS[each] for each in traffic.peers if (job, each) != ("stream", "compile"))]
+    names = [STOCK, OURS, *(PEERS[each] for each in traffic.peers if each != "compile" or job not in NOT_COMPILED)]
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
@@ -202,8 +207,11 @@ def judged(passes: list[Entries]) -> list[Entries]:
 
 def _models_for(job: str, device: torch.device, traffic: Traffic) -> list[tuple[str, torch.dtype]]:
     on_gpu, encodes = device.type == "cuda", JOBS[job].kind == "encoding"
-    if traffic.models:
-        names = [name for name in traffic.models if (ARCHITECTURES[name][0] == "bert") == encodes]
+    if only := JOBS[job].model:
+        names = [only] if only in traffic.models or (on_gpu and not traffic.models) else []
+    elif traffic.models:
+        general = (name for name in traffic.models if all(name != each.model for each in JOBS.values()))
+        names = [name for name in general if (ARCHITECTURES[name][0] == "bert") == encodes]
     elif on_gpu:
         names = ["minilm-l6"] * (job == "queries") + ["bert-base"] if encodes else ["qwen3-0.6b"]
     else:

@@ -3,6 +3,7 @@
 import json
 import pkgutil
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +11,18 @@ from support import small_model
 
 from hf_fastnorm import report
 from hf_fastnorm.bench import decoding, results, traffic
+from hf_fastnorm.bench.architectures import ARCHITECTURES, random_model
 from hf_fastnorm.bench.jobs import JOBS, Batch
 from hf_fastnorm.cli import main
 
 
 def tiny(job, device):
     torch.manual_seed(0)
+    if name := JOBS[job].model:
+        model_type, sizes = ARCHITECTURES[name]
+        sizes = {key: 1 if "layers" in key else 24 if size == 768 else size for key, size in sizes.items()}
+        with mock.patch.dict(ARCHITECTURES, {name: (model_type, sizes)}):
+            return random_model(name, torch.device(device), torch.float32)
     model_type = "bert" if JOBS[job].kind == "encoding" else "qwen3"
     return small_model(model_type, device=device, vocab_size=20000, hidden_size=32)
 
@@ -36,7 +43,7 @@ def test_a_job_notices_other_bits_and_ours_has_stocks(job, device):
     assert report(models["ours"]).to_dict()["kernel_calls"]
 
 
-@pytest.mark.parametrize("job", ["batch", "queries", "lora"])
+@pytest.mark.parametrize("job", ["batch", "speech", "queries", "lora"])
 def test_the_compiled_peer_runs_compiled_code(job, monkeypatch):
     if job == "lora":
         pytest.importorskip("peft")
