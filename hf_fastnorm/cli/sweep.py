@@ -18,6 +18,7 @@ from ..replay.attention.buckets import BLOCK, buckets_in
 from ..replay.attention.calls import repeated_heads
 from ..replay.attention.comparison import ELEMENTS, result_if_equal
 from ..replay.attention.kinds import CUDNN, EFFICIENT, FLASH, AttentionKind, AttentionOptions, kind_of
+from ..replay.attention.padding import MAX_PADDED_BYTES, padded_bytes
 from .console import DIFFERENT, count, device, fail
 
 # Heads of queries, heads of keys, and their width.
@@ -75,6 +76,7 @@ def sweep(case: SweepCase, device: torch.device, longest: int, every: int = 1) -
         except Declined:
             return "not padded", False
         last = min(longest, LONG) if kind.pads_queries else longest
+        last = min(last, MAX_PADDED_BYTES // padded_bytes(kind, BLOCK) * BLOCK)  # longer keys are never padded
         blocks = ((max(start + 1, 2), start + BLOCK) for start in range(0, last, BLOCK))
         buckets = sorted((each for ends in blocks for each in buckets_in(kind, *ends)), key=lambda each: each.end)
         inside = [(n, each) for each in buckets for n in range(each.first + 1, each.end) if n <= min(last, LONG)]

@@ -20,10 +20,11 @@ from ..trace.proxies import is_tensor, referent_of
 from ..trace.state import TENSORS, Restart
 from ..trace.tracer import Refused, Tracer
 from .counting import Counts, Increase, uncounted
+from .cuda.memory import with_room_to_repeat
 from .cuda.segments import Segmented
 from .flags import flags_for
 from .fusing import counters_in
-from .policy import MAX_COPIED_BYTES
+from .policy import MAX_COPIED_BYTES, MAX_TRACES
 
 REPLAYED = "replayed"
 GRAPH_DEVICE = "cuda"
@@ -128,27 +129,41 @@ class Player(Entry):
         self.inner = [*{id(each): each for each in (counts, *tracer.inner)}.values()]
         self.tally = counts.tally([*((each.calls, REPLAYED, 1) for each in (counts, *tracer.inner)), *tracer.increases])
         self.is_checked, self.failed_checks = False, 0
-        self.plays, self.waste = 0, 0.0  # the second is the work of its dropped plays, in whole plays
+        self.plays, self._waste = 0, 0.0  # the second is the work of its dropped plays, in whole plays
+        self._objection: str | None = None
 
     def inputs(self, call: Call) -> tuple[Any, ...] | None:
         """None unless it is for such a call."""
         found = self.fetch(*call)
         return found if found is not None and self._matches(*found[: self._count]) else None
 
-    def play(self, inputs: tuple[Any, ...]) -> Any:
-        """The result and the effects, uncommitted. None if the play is dropped, which nobody can see."""
+    def play(self, call: Call) -> Any:
+        """The result and the effects, uncommitted. None if it is not for this call, or the play is dropped unseen."""
+        if (inputs := self.inputs(call)) is None:  # they stay local: a real call frees the old cache layer by layer
+            return None
         try:
             return self._function(*inputs)
         except Exception as error:
             raise_if_foreign(error)
             debug("a play was dropped", error)
-            self.waste += (error.args[0] + 1) / self._kernels if type(error) is CheckFailed else 1
+            self._waste += (error.args[0] + 1) / self._kernels if type(error) is CheckFailed else 1
             return None
 
-    def rehearse(self, inputs: tuple[Any, ...], device: torch.device) -> Any:
-        """As `play`, but the report does not count it."""
-        with uncounted(self._counters), beside_captures(device):
-            return self.play(inputs)
+    def rehearse(self, call: Call, device: torch.device) -> Any:
+        """As `play`, but the report does not count it, and the real call must fit beside it."""
+        try:
+            with uncounted(self._counters), beside_captures(device), with_room_to_repeat(device):
+                return self.play(call)
+        except Declined as reason:
+            raise_if_foreign(reason)
+            self._objection = str(reason)
+            return None
+
+    @property
+    def objection(self) -> str | None:
+        """Why it is better given up."""
+        is_wasteful = self._waste > MAX_TRACES + self.plays / MAX_TRACES
+        return "its branches or its errors change from call to call" if is_wasteful else self._objection
 
 
 def _grows(tracer: Tracer) -> bool:

@@ -69,17 +69,15 @@ class Replayer:
         if self._is_large(module, main):
             return self._run(call, hold=_LARGE)
         for player in self.players:
-            if (inputs := player.inputs(call)) is None:
-                continue
             if not player.is_checked:
-                if (played := player.rehearse(inputs, main.device)) is not None:
+                if (played := player.rehearse(call, main.device)) is not None:
                     return self._check(player, played, call, main.device)
-            elif (played := player.play(inputs)) is not None:
+            elif (played := player.play(call)) is not None:
                 commit(played[1])
                 self._note_play(player, module)
                 return played[0]
-            if player.waste > MAX_TRACES + player.plays / MAX_TRACES:
-                self._retire(player, call, "its branches or its errors change from call to call")
+            if (reason := player.objection) and player.inputs(call):
+                self._retire(player, call, reason)
         return self._miss(call, main.device)
 
     def _is_large(self, module: nn.Module, main: Tensor) -> bool:
@@ -128,7 +126,7 @@ class Replayer:
                 result = self._run(call, entry.reason)  # if it raises, the input was at fault
                 self._refusals = [entry, *self._refusals][:MAX_TRACES]
                 return result
-            if entry is not None and (inputs := entry.inputs(call)) and (played := entry.rehearse(inputs, device)):
+            if entry is not None and (played := entry.rehearse(call, device)):
                 return self._check(entry, played, call, device)
         return self._run(call, "what its code reads changes too often" if self._pace.is_backing_off(debt) else None)
 

@@ -1,6 +1,7 @@
 """A decoding step as one graph, with the cache and attention inside: on fakes without a GPU, and on a real one."""
 
 import copy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -9,14 +10,16 @@ import torch
 import torch.nn.functional as F
 import transformers
 from packaging.version import Version
-from replaying import Race, generated, graphs, layers, twins
+from replaying import Decoder, Race, generated, graphs, layers, replaying, twins, units
 from support import assert_same, randomise_norms, tokens
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from hf_fastnorm import patch_model
 from hf_fastnorm.replay.attention import kinds
-from hf_fastnorm.replay.cuda import cache, decoding
+from hf_fastnorm.replay.cuda import cache, decoding, memory
+from hf_fastnorm.replay.replayer import Replayer
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 WIDE = {"hidden_size": 256, "head_dim": 64}
@@ -77,6 +80,43 @@ def test_one_launch_for_a_step_and_the_cache_is_stocks(model_type, options, plac
             race.step()
             assert_caches_alike(race)
     assert not layers(race.models[1])[0]["without_graph"]
+
+
+def test_a_deep_step_is_two_graphs(place):
+    race = Race(*twins("llama", *place, **WIDE, num_hidden_layers=16))
+    with launched(at_least=2 * 5):
+        race.step(5)
+    assert_caches_alike(race)
+
+
+def test_a_real_call_can_free_the_old_cache_layer_by_layer(monkeypatch):
+    """Neither beside a new trace nor after a dropped play do we hold it."""
+    decoder, run, holders = Decoder(twins()[1]), Replayer._run, []
+
+    def counting(self, call, *args, **kwargs):
+        if call.args[0] is decoder.model:
+            holders.append(sys.getrefcount(decoder.cache.layers[0].keys))
+        return run(self, call, *args, **kwargs)
+
+    monkeypatch.setattr(Replayer, "_run", counting)
+    with replaying(decoder.model):
+        for step in range(8):
+            mask = torch.ones(2, decoder.cache.get_seq_length() + 1, dtype=torch.long)
+            mask[0, 0] = step < 7  # the last fails a check
+            decoder.step(attention_mask=mask)
+    assert len(holders) >= 3 and len({*holders}) == 1
+
+
+@pytest.mark.gpu
+def test_without_room_for_two_caches_the_layers_are_replayed_one_by_one(monkeypatch):
+    stock, patched = twins("llama", "cuda", torch.bfloat16, **WIDE, num_hidden_layers=16, max_position_embeddings=999)
+    ids = tokens("cuda", 8, 250)
+    one_cache = 16 * 2 * ids.numel() * stock.config.num_key_value_heads * 64 * 2
+    cached = lambda device: torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # noqa: E731
+    monkeypatch.setattr(memory, "free_bytes", lambda device: one_cache - cached(device))
+    with sdpa_kernel(SDPBackend.MATH), replaying(patched):
+        assert_same(generated(patched, 24, input_ids=ids), generated(stock, 24, input_ids=ids))
+    assert units(patched) == {f"model.layers.{index}" for index in range(16)}
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])

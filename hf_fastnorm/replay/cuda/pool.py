@@ -26,6 +26,7 @@ from . import copies
 from .branches import on_stream, streams_of_capture
 from .gate import closed_gate
 from .graph import Graph, capturing, current_stream, is_in_green_context
+from .memory import free_bytes
 
 MIN_FREE_BYTES = 512 << 20  # a program that only just fits must go on fitting
 MAX_STREAMS = 4  # each needs memory of its own
@@ -106,10 +107,7 @@ def _require_capturable(inputs: Sequence[Any]) -> torch.device:
 
 def _require_room(device: torch.device) -> None:
     """What torch has cached does not count: a pool cannot use it."""
-    free, total = torch.cuda.mem_get_info(device)
-    if (fraction := torch.cuda.get_per_process_memory_fraction(device)) < 1:
-        free = min(free, int(fraction * total) - torch.cuda.memory_reserved(device))
-    if free < MIN_FREE_BYTES:
+    if free_bytes(device) < MIN_FREE_BYTES:
         raise _NoRoom("the GPU has too little free memory")
 
 

@@ -14,7 +14,7 @@ from ...trace.ir import Kind, Node, Trace, Value, inputs_of, values_in
 from ..attention.calls import CachedAttention
 from ..attention.rewriting import with_attention_in_buckets, with_cached_attention
 from ..counting import Counts
-from ..policy import MAX_TRACES
+from ..policy import MAX_TRACES, MIN_LAYERS_FOR_TWO_GRAPHS
 from .branches import with_branches
 from .cache import Segment, layout
 from .checks import with_early_checks
@@ -65,7 +65,8 @@ class _Cutter:
     def cut(self, trace: Trace, growing: Collection[Value] = (), attention_inside: bool = True) -> Callable[..., Any]:
         """Gives a function that plays it."""
         nodes, needed = [], {*values_in(trace.result)}
-        for run in reversed([*_runs(trace.nodes, growing, attention_inside)]):
+        runs = [part for run in _runs(trace.nodes, growing, attention_inside) for part in _with_a_head_start(run)]
+        for run in reversed(runs):
             # A launch costs the host as much as one kernel. A graph finds its GPU by its inputs.
             if sum(node.kind is Kind.KERNEL for node in run) >= 2 and any(
                 each.shape is not None for each in inputs_of(run)
@@ -139,6 +140,15 @@ def _runs(nodes: Sequence[Node], growing: Collection[Value], attention_inside: b
             made.update(node.results)
             made_after.update(node.results[1:] if _is_attention(node) else ())
     yield from (run, *([each] for each in after))
+
+
+def _with_a_head_start(run: list[Node]) -> list[list[Node]]:
+    """Cuts off a deep step's first quarter. The GPU works on that while the host allocates the other layers' cache."""
+    ends = [place + 1 for place, node in enumerate(run) if _is_attention(node)]
+    if len(ends) < MIN_LAYERS_FOR_TWO_GRAPHS:
+        return [run]
+    end = ends[len(ends) // 4 - 1]
+    return [run] if any(node.writes for node in run[end:]) else [run[:end], run[end:]]
 
 
 def _with_layouts(trace: Trace, weights: set[Value]) -> tuple[list[Value], Trace]:
