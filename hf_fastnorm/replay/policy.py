@@ -14,6 +14,7 @@ MAX_COPIED_BYTES = {"cuda": 1 << 20, "cpu": 1 << 14}  # for each kernel: copying
 CALLS_BEFORE_A_CHECK = 32  # of one kind of matrix product on a CPU. Its check takes 10 to 150 times as long as one.
 MIN_WEIGHT_SIZE = 1 << 16  # of such a product. Below it, calling our kernel costs what that saves.
 LENGTHS_BEFORE_A_SEARCH = 2  # for attention's buckets among them. A search builds at least three of cuDNN's plans.
+CALLS_FOR_A_CAPTURE = 8  # on average, after as many free ones. One takes three times as long as the real call.
 MIN_LAYERS_FOR_TWO_GRAPHS = 16  # in a decoding step. With fewer, a second launch costs about what it hides.
 
 

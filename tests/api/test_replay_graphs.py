@@ -146,7 +146,7 @@ def test_memory_levels_off_over_many_shapes():
         if turn % 100 == 99:
             assert_same(actual, [stock(ids)[0]] * 3)
             held.append(report(patched).to_dict()["replay"]["held_bytes"])
-    assert graphs(patched) > 1000 and held[-1] <= held[len(held) // 2] * 1.25 and held[-1] < 1 << 30
+    assert graphs(patched) > 700 and held[-1] <= held[len(held) // 2] * 1.25 and held[-1] < 1 << 30
 
 
 @gpu

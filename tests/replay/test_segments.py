@@ -54,6 +54,14 @@ def test_an_encoder_is_one_graph_from_the_second_time_that_a_length_comes():
     assert counts == [0, 0, 0, 0, 0, 1, 1, 1, 2, 3]
 
 
+def test_lengths_that_come_only_twice_are_seldom_captured():
+    models = twins("bert")
+    for length in range(2, 42):
+        for _ in range(2):
+            encode_alike(*models, length)
+    assert graphs(models[1]) == 8 + 78 // 8
+
+
 def test_a_number_is_part_of_the_key():
     class Offset(nn.Sequential):
         def forward(self, x, offset):
@@ -100,7 +108,7 @@ def test_the_least_recently_used_graphs_go(monkeypatch):
     monkeypatch.setattr(cache, "GRAPH_BYTES", cache.MAX_BYTES // 17)
     models = twins("bert")
     for length in range(3, 30):
-        for _ in range(3):
+        for _ in range(4):
             encode_alike(*models, length)
             encode_alike(*models, 2)
     (segment,) = patch_of(models[1]).replayer.players[0].segmented.segments

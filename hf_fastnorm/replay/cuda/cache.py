@@ -18,6 +18,7 @@ from ...trace.ir import Node, Trace, Value
 from ..agreement import agree
 from ..counting import Counts, Tally, uncounted
 from ..fusing import counters_in
+from ..policy import CALLS_FOR_A_CAPTURE
 from .graph import Graph, current_stream
 from .layouts import ALIGNMENT, span
 from .pool import Pool
@@ -61,13 +62,14 @@ class Segment:
         self._stream, self._counts, self._counters = partial(current_stream, device), counts, counters_in(nodes)
         self.entries: dict[Hashable, _Entry] = {}
         self._misses: Counter[Hashable] = Counter()
+        self._calls = self._captures = 0
         self.objection: str | None = None  # why the latest try gave no graph
         self.unpadded: str | None = None  # of a decoding step: why attention last ran at its true length, outside it
         self.cache = GraphCache.shared()
         self.cache.segments.append(weakref.ref(self))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        key = self.key(inputs[: self.keyed], self.copied)
+        key, self._calls = self.key(inputs[: self.keyed], self.copied), self._calls + 1
         if (entry := self.entries.get(key)) is not None:
             if (outputs := entry.play(*inputs)) is not None:
                 entry.last_used = next(_clock)
@@ -80,8 +82,11 @@ class Segment:
         outputs = self.trace.function(*inputs)
         if len(self._misses) > MAX_BYTES // GRAPH_BYTES:
             self._misses.clear()
+        if self._misses[key] and self._captures >= CALLS_FOR_A_CAPTURE + self._calls // CALLS_FOR_A_CAPTURE:
+            return outputs
         misses = self._misses[key] = self._misses[key] + 1
         if misses > 1 and misses.bit_count() == 1:  # where captures fail or do not last, each wait is twice the last
+            self._captures += 1
             self._capture(key, inputs, outputs)
         return outputs
 
