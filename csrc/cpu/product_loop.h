@@ -30,6 +30,7 @@ INLINE void for_row_blocks(Index rows, Visit visit, Index first = 0) {
 }
 
 #include "dot_panel.h"
+#include "row_panel.h"
 #include "tile_panel.h"
 
 // Into float32, and in the layout that the panels take.
@@ -68,11 +69,19 @@ INLINE void write_panel(const Product& product, const Panel& panel, Index first,
   }
 }
 
+// Null if the order needs tiles.
+template <class Type>
+auto dot_loop(const Product& product) -> void (*)(const Product&, const float*, const Panel&) {
+  if (fits_dots(product)) return is_one_row_of(product, kMostSums) ? wide_row_panel<Type> : dot_panel<Type>;
+  const bool is_narrow = product.format == kFloat32 && !product.is_fused && product.head % 4 == 0;
+  return is_narrow && is_one_row_of(product, 4) ? narrow_row_panel : nullptr;
+}
+
 // What torch does with subnormals depends on the library, the instruction and each thread's mode. So we give up on any.
 template <class Type>
 bool multiply_as(const Product& product, const ProductOperands& operands, Index first, Index last, float* scratch) {
   constexpr Index kSize = sizeof(typename Type::Element);
-  const bool by_dots = fits_dots(product);
+  const auto by_dots = dot_loop<Type>(product);
   widen_input<Type>(product, operands.input, !by_dots, scratch);
   // The last panel overlaps the one before it, if it would otherwise be short.
   const auto overlap = [&](Index at) INLINED { return at + kPanel > last ? at + kPanel - last : 0; };
@@ -84,7 +93,7 @@ bool multiply_as(const Product& product, const ProductOperands& operands, Index 
       end->bias = operands.bias ? operands.bias + offset : nullptr;
       end->totals = scratch + product.rows * product.width + (end - panels) * panel_size(product);
     }
-    by_dots ? dot_panel<Type>(product, scratch, *panels) : tile_panels<Type>(product, scratch, panels, end);
+    by_dots ? by_dots(product, scratch, *panels) : tile_panels<Type>(product, scratch, panels, end);
     for (const Panel* panel = panels; panel < end; ++panel) compare_each(panel->totals, product.rows * kPanel);
     if (_mm_getcsr() & (_MM_EXCEPT_DENORM | _MM_EXCEPT_UNDERFLOW)) return false;
 

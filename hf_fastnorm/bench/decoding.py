@@ -17,7 +17,7 @@ from .models import compile_config, embed, generate, new_model, padded, prompt, 
 from .operations import Cases
 from .timing import OURS, READING, STOCK, Case, Entries, Work, measure_from_cold, wall_clock
 
-PROMPT, NEW_TOKENS = 128, 48
+PROMPTS, NEW_TOKENS = {"cuda": 128, "cpu": 8}, 48  # on a CPU a long prompt would take much of the time
 NO_REPLAY = "ours, replay=False"
 
 
@@ -37,12 +37,12 @@ def _measured(work: dict[str, Work], ours: Any, rounds: int, calls: int = 1) -> 
 
 
 def _decoding(load: Callable[[], Any], batch: int, device: torch.device, compiles: bool) -> Entries:
-    models, inputs = _contenders(load()), prompt(batch, PROMPT, device)
+    models, inputs = _contenders(load()), prompt(batch, length := PROMPTS[device.type], device)
     work: dict[str, Work] = {key: partial(_decode, model, inputs) for key, model in models.items()}
     if compiles:
         torch.compiler.reset()
         work[peers.COMPILED] = static_decoding(
-            models[STOCK], inputs, NEW_TOKENS, PROMPT + NEW_TOKENS, compile_config=compile_config()
+            models[STOCK], inputs, NEW_TOKENS, length + NEW_TOKENS, compile_config=compile_config()
         )
     if device.type == "cpu":
         work[READING] = _reading(models[STOCK])
@@ -89,7 +89,7 @@ def _encoding(name: str, shape: tuple[int, int], device: torch.device) -> Entrie
 
 
 def decoding_cases(device: torch.device) -> Cases:
-    tokens, on_gpu = f"decode {PROMPT} + {NEW_TOKENS} tokens", device.type == "cuda"
+    tokens, on_gpu = f"decode {PROMPTS[device.type]} + {NEW_TOKENS} tokens", device.type == "cuda"
     if on_gpu:
         for name in ("llama-3.1-8b", "gemma-3-1b", "qwen3-0.6b"):
             yield f"{name}, {tokens}", partial(_decoding, partial(shared_model, name, device), 1, device, True)

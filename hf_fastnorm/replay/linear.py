@@ -16,6 +16,7 @@ from ..backends.cpu.product_check import ALIGNMENT, checked_product, dense_strid
 from ..backends.cpu.products import WIDTH_STEP, ProductKernel, product_loop
 from ..debug import debug
 from ..errors import Declined, NotNow, declining
+from ..runtime.operands import matcher
 from ..runtime.planner import allocator
 from ..runtime.plans import FALLBACK
 from ..trace.ir import Kind, Node, Trace, Value
@@ -35,6 +36,7 @@ class _ProductPlan(NamedTuple):
     label: str
     kernel: ProductKernel | None = None
     allocate: Any = None
+    matches: Callable[..., bool] = lambda *operands: False  # tells its operands faster than their kind does
 
 
 _UNCHECKED = _ProductPlan(FALLBACK + "such a call had not come often enough")
@@ -97,23 +99,26 @@ class LinearCall:
 
     def __init__(self, is_addmm: bool, calls: Counter[str]) -> None:
         self._is_addmm, self.counters, self._calls, self._pause = is_addmm, [calls], calls, 0
-        self._declined: tuple[Any, Any, str] = None, None, ""  # the latest settings and shape that were, and why
+        self._latest: tuple[Any, Any, _ProductPlan] = None, None, _UNCHECKED  # with its settings and addresses
 
     def __call__(self, known: Known, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        settings, shape, label = self._declined
+        operands = (input, weight) if bias is None else (input, weight, bias)
+        x, w, b = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
+        addresses = x % ALIGNMENT, w, b, not input.untyped_storage().nbytes()  # freeing a weight changes its address
+        settings, latest_addresses, plan = self._latest
+        if known is not settings or addresses != latest_addresses or not plan.matches(*operands):
+            kind = self._is_addmm, *map(_layout, operands)
+            plan = known.plans.get(kind) or self._new_plan(known, kind, input, weight, bias)
+            self._latest = known, addresses, plan
+        label, kernel, allocate, _ = plan
         if self._pause:
             self._pause, label = max(self._pause - 1, 0), _GAVE_UP
-        elif known is not settings or input.shape != shape:
-            kind = self._is_addmm, _layout(input), _layout(weight), None if bias is None else _layout(bias)
-            label, kernel, allocate = plan = known.plans.get(kind) or self._new_plan(known, kind, input, weight, bias)
-            if kernel is not None:
-                result: Tensor = allocate()
-                if kernel(input, weight, bias, result):
-                    self._calls[label] += 1
-                    return result
-                self._pause, label = PAUSE, _GAVE_UP
-            elif plan is not _UNCHECKED:
-                self._declined = known, input.shape, label
+        elif kernel is not None:
+            result: Tensor = allocate()
+            if kernel.at(x, w, b, result.data_ptr()):
+                self._calls[label] += 1
+                return result
+            self._pause, label = PAUSE, _GAVE_UP
         self._calls[label] += 1
         return self._by_torch(input, weight, bias)
 
@@ -129,6 +134,7 @@ class LinearCall:
         known.unchecked_calls[kind] += 1
         if known.unchecked_calls[kind] <= CALLS_BEFORE_A_CHECK:
             return _UNCHECKED
+        matches = matcher([each for each in (input, weight, bias) if each is not None])
         weight = weight.T if self._is_addmm else weight
         try:
             with declining("it could not be checked"):
@@ -141,7 +147,7 @@ class LinearCall:
             return _UNCHECKED
         except Declined as reason:
             plan = _ProductPlan(FALLBACK + str(reason))
-        return known.plans.setdefault(kind, plan)
+        return known.plans.setdefault(kind, plan._replace(matches=matches))
 
     def _on_probes(self, known: Known, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         before = _known_now()

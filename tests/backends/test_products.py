@@ -72,7 +72,8 @@ def operands(rows, outputs, width, dtype, transposed, has_bias=True):
 
 @pytest.mark.parametrize(("order", "dtype", "transposed"), CASES)
 def test_the_loops_follow_the_order(order, dtype, transposed, instructions):
-    for rows, outputs, width, threads in [(1, 32, 64, 1), (5, 77, 576, 2), (23, 33, 320, 3), (2, 1100, 1088, 8)]:
+    single = [(1, 32, 64, 1), (1, 77, 576, 2)]
+    for rows, outputs, width, threads in [*single, (5, 77, 576, 2), (23, 33, 320, 3), (2, 1100, 1088, 8)]:
         given = operands(rows, outputs, width, dtype, transposed, has_bias=rows != 23)
         assert_same(by_loop(order, *given, threads), by_definition(order, *given))
 
@@ -92,8 +93,8 @@ def test_a_loop_gives_up_on_a_subnormal(order, dtype, transposed, flushes):
     cases = {"input": (tiny / 4, 2.0**20, 0), "weight": (2.0**20, tiny / 4, 0), "bias": (1, 1, tiny / 4)}
     cases |= {"product": (2.0**-70, 2.0**-70, 0), "difference": (1, 1.5 * tiny, -tiny), "none": (1, 2 * tiny, -tiny)}
     for name, values in cases.items():
-        input, weight, bias = (each.zero_() for each in operands(2, 64, 64, dtype, transposed))
-        input[1, 63], weight[63, 63], bias[63] = values
+        input, weight, bias = (each.zero_() for each in operands(1 + flushes, 64, 64, dtype, transposed))
+        input[-1, 63], weight[63, 63], bias[63] = values
         torch.set_flush_denormal(flushes)
         try:
             assert (by_loop(order, input, weight, bias, threads=2) is None) == (name != "none"), name

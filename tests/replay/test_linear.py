@@ -173,8 +173,9 @@ def test_operands_that_cannot_be_read_as_they_lie(place, checked_at_once, torchs
     given = [placed(each, 32) for each in cancelling(1, 256, 192, torch.float16)]
     assert served(*given) and served(*given[:2])
     assert not served(*given[:place], torch._neg_view(given[place]), *given[place + 1 :])
-    given[place].untyped_storage().resize_(0)
     call = linear.LinearCall(False, Counter())
+    call(linear._known_now(), *given)
+    given[place].untyped_storage().resize_(0)
     call._by_torch = lambda *_: "torch's error"
     assert call(linear._known_now(), *given) == "torch's error"
 

@@ -51,8 +51,11 @@ class ProductKernel:
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor) -> bool:
         """False if it has given up, as on a subnormal number, and left the result undone."""
+        return self.at(input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), result.data_ptr())
+
+    def at(self, x: int, w: int, b: int, y: int) -> bool:
+        """The same for their addresses."""
         multiply, loop, threads = native.extension.multiply, product_loop(), self._threads
-        x, w, b, y = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), result.data_ptr()
         for product, into_input, into_result in self._parts:
             if not multiply(loop, product, threads, x + into_input, w, b, y + into_result):
                 return False
