@@ -15,6 +15,7 @@ from .attach import KEEPS_HUB_KERNEL, LEFT_OUT_OF_REPLAY, SKIPPED, put_on, take_
 from .choose import KINDS, Wishes, choose
 from .exclusion import excluded_modules
 from .forwards import new_patch
+from .mistakes import require_module
 from .patch import Role
 from .pickling import COPYING
 
@@ -91,12 +92,6 @@ def unpatch_model(model: Model) -> Model:
 
 def is_disabled() -> bool:
     return os.environ.get("HF_FASTNORM_DISABLE", "0") not in ("", "0")
-
-
-def require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        hint = ": pass its `.model`" if isinstance(getattr(model, "model", None), nn.Module) else ""
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}{hint}")
 
 
 def _patterns(exclude: Iterable[str]) -> tuple[str, ...]:

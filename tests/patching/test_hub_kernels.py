@@ -105,7 +105,8 @@ def test_a_loaded_model_generates_trains_and_generates_again(load, device):
             assert_same(work(model), work(own))
     passes = 6 + 1 + 6
     assert all_calls(model) == {device: 3 * passes, f"{device} with add": 2 * passes, f"{device} backward": NORMS}
-    assert verify(model, tokens(device)).identical
+    verdict = verify(model, tokens(device))
+    assert verdict.identical and "not the model as loaded" in str(verdict)
 
 
 @pytest.mark.parametrize("modes", [("INFERENCE", "TRAINING"), ("INFERENCE",), ("TRAINING",)])
