@@ -31,16 +31,16 @@ class Layer(NamedTuple):
 
     @property
     def while_idle(self) -> str:
-        return "" if self.left_out else "not called without gradients yet"
+        return "" if self.left_out else "not called yet"
 
     @property
     def text(self) -> str:
         if self.left_out:
             return NOT_REPLAYED + self.left_out
-        notes = ["replay" if self.unit in (None, self.name) else f"replay with all of {self.unit or 'the model'}"]
-        notes += [f"gaps at {', '.join(self.gaps)}"] if self.gaps else []
+        notes = ["replay" if self.unit in (None, self.name) else f"replay as a part of {self.unit or 'the model'}"]
+        notes += [f"but for the Python of {', '.join(self.gaps)}"] if self.gaps else []
         notes += ["as CUDA graphs"] if self.graphs else []
-        return ", ".join([*notes, *(f"partly without a graph: {reason}" for reason in self.without_graph)])
+        return ", ".join([*notes, *(f"partly without a CUDA graph: {reason}" for reason in self.without_graph)])
 
 
 class Replays:

@@ -12,14 +12,18 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..backends import selection
+from ..runtime.plans import FALLBACK
 from . import bypass, counts, hub
 from .attach import SKIPPED, has_foreign_forward
 from .candidates import own_tensors
 from .exclusion import without_layer_numbers
-from .model import is_disabled, require_module
+from .forwards import IN_TRAINING
+from .mistakes import require_module
+from .model import is_disabled
 from .names import name_of_norm
 from .patch import Patch, Role, patch_of
 from .replay_report import Layer, Replays, replayed_calls
+from .summary import Summary
 from .survey import survey_forward
 
 _TITLES = {
@@ -29,6 +33,8 @@ _TITLES = {
     "linear": "matrix products",
 }
 _IDLE = "not called yet"
+_IDLE_LOSS = "Loss: ours was never called, since the trainer computes its own instead of the model's"
+_WIDTH = 120
 
 
 class ReportEntry(NamedTuple):
@@ -79,6 +85,13 @@ class Report:
             },
         }
 
+    @property
+    def _is_training(self) -> bool:
+        """Either sign can be missing: people train in eval mode too, and some backward passes are all torch's."""
+        labels = [label for each in self._entries for label in each.calls]
+        labels += [label for each in self._layers for label in each.calls]
+        return any("backward" in label or label.endswith(IN_TRAINING) for label in labels)
+
     def _rows(self) -> Iterator[tuple[str, str, str]]:
         """Modules that differ only in their layer number share a row."""
         totals: defaultdict[tuple[str, str, str], list[Counter[str]]] = defaultdict(list)
@@ -87,32 +100,26 @@ class Report:
         for layer in self._layers:
             totals[_pattern(layer.name), layer.text, layer.while_idle].append(layer.calls)
         for (pattern, text, while_idle), counters in totals.items():
-            yield pattern, str(len(counters)), _with_calls(text, sum(counters, Counter()), while_idle)
-        others = [(name, "residual add fused") for name in self.fused]
-        others += [(name, f"skipped: {reason}") for name, reason in self.skipped.items()]
+            served = "; ".join(_in_words(*each) for each in sum(counters, Counter()).most_common())
+            yield pattern, str(len(counters)), ": ".join(filter(None, [text, served or while_idle]))
+        others = [(name, f"skipped: {reason}") for name, reason in self.skipped.items()]
         others += [(name, f"Hub kernel {kernel}: its bits are its own") for name, kernel in self.hub_kernels.items()]
         for (pattern, text), count in Counter((_pattern(name), text) for name, text in others).items():
             yield pattern, str(count), text
 
-    def _headline(self) -> str:
+    def _summary(self) -> list[str]:
         if not (self._entries or self._layers or self.skipped):
-            cause = ", since HF_FASTNORM_DISABLE is set" if is_disabled() else ""
-            return f"hf_fastnorm: nothing in this model is patched{cause}"
+            if is_disabled():
+                return ["hf_fastnorm: nothing in this model is patched, since HF_FASTNORM_DISABLE is set"]
+            return ["hf_fastnorm: nothing in this model is patched. If you have not yet, call patch_model(model)."]
+        lines = [*Summary(self._totals, self._layers, self._held_bytes, self._is_training, self._bypassed).lines()]
+        losses = [entry.calls for entry in self._entries if entry.kind == "loss"]
+        if losses and not any(losses) and self._is_training:
+            lines.append(_IDLE_LOSS)
         norms = f"{_amount(len(self.patched), 'norm')} patched, {len(self.skipped)} skipped"
         kinds = Counter(entry.kind for entry in self._entries)
         others = f"{kinds['rotary']} with a rotary embedding, {kinds['activation']} with an activation"
-        loss = ", and the loss" if kinds["loss"] else ""
-        return f"hf_fastnorm: {norms}, {_amount(len(self.fused), 'module')} with a fused add, {others}{loss}"
-
-    def _conclusions(self) -> Iterator[str]:
-        on_kernels, fallbacks = (each.total() for each in self._totals)
-        if on_kernels or fallbacks:
-            yield f"Calls: {on_kernels:,} on kernels, {fallbacks:,} on the original code"
-        if replayed := replayed_calls(self._layers):
-            memory = f", holding {self._held_bytes / 2**20:.0f} MiB of GPU memory" if self._held_bytes else ""
-            yield f"Replay: {replayed:,} of {sum(each.calls.total() for each in self._layers):,} layer calls{memory}"
-        if self._bypassed:
-            yield bypass.BYPASSED
+        return [*lines, "", f"{norms}, {_amount(len(self.fused), 'module')} with a fused add, {others}:"]
 
     def __repr__(self) -> str:
         rows = list(self._rows())
@@ -120,13 +127,13 @@ class Report:
         lines = [
             textwrap.fill(
                 text,
-                max(120, width + 60),
+                max(_WIDTH, width + 60),
                 initial_indent=f"  {name:<{width}} {count:>4}  ",
                 subsequent_indent=" " * (width + 9),
             )
             for name, count, text in rows
         ]
-        return "\n".join([self._headline(), *lines, *self._conclusions()])
+        return "\n".join([*self._summary(), *lines])
 
     def _repr_html_(self) -> str:
         def row(cells: tuple[str, str, str], tag: str) -> str:
@@ -137,8 +144,8 @@ class Report:
             )
 
         rows = [row(("Module", "Count", "Status"), "th"), *(row(cells, "td") for cells in self._rows())]
-        conclusions = "".join(f"<p>{html.escape(each)}</p>" for each in self._conclusions())
-        return f"<table><caption>{self._headline()}</caption>{''.join(rows)}</table>{conclusions}"
+        headline, *lines = map(html.escape, self._summary())
+        return f"<p>{'<br>'.join([f'<b>{headline}</b>', *lines])}</p><table>{''.join(rows)}</table>"
 
 
 def report(model: nn.Module) -> Report:
@@ -237,8 +244,21 @@ def _with_calls(text: str, calls: Counter[str], while_idle: str = _IDLE) -> str:
     return "; ".join(filter(None, [text, *(counted or [while_idle])]))
 
 
+def _in_words(label: str, count: int) -> str:
+    """A counter's label, as in "cpu with add" or "original code: float64", as a phrase."""
+    way, _, reason = label.partition(": ")
+    backend, _, details = way.partition(" ")
+    if backend in selection.BACKENDS:
+        way = f"on {backend} kernels {details}".rstrip()
+    elif label.startswith(FALLBACK):
+        way = "on the original code"
+    elif "replayed" not in way:
+        way = f"with {way}"
+    return f"{_amount(count, 'call')} {way}{f', since {reason}' if reason else ''}"
+
+
 def _amount(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _pattern(name: str) -> str:

@@ -229,7 +229,7 @@ def test_calls_with_gradients_are_not_replayed(device):
     with torch.enable_grad():
         for _ in range(6):
             patched(tokens(device))
-    assert not layer_calls(patched)
+    assert layer_calls(patched) == {"not replayed: gradients were on": 12}
 
 
 def test_the_third_call_is_traced_and_the_fourth_played():
@@ -292,7 +292,7 @@ def test_replay_can_be_switched_off_or_excluded():
     stock, patched = twins(replay=False)
     assert not report(patched).replay
     patched = pickle.loads(pickle.dumps(patch_model(stock, exclude=["*.0.mlp"])))
-    assert report(patched).replay["model.layers.1"] == "replay; not called without gradients yet"
+    assert report(patched).replay["model.layers.1"] == "replay; not called yet"
     assert report(stock).replay["model.layers.0"] == "not replayed: a part is excluded by the pattern '*.0.mlp'"
     with python_calls(type(stock.model.layers[0].mlp.act_fn).forward) as calls:
         generated(patched, 20)

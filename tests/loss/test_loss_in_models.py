@@ -346,7 +346,7 @@ def test_what_is_patched():
     model = patch_model(language_model(), fuse="loss", replay=False)
     assert [name for name, module in model.named_modules() if "forward" in vars(module)] == [""]
     step(model)
-    assert not report(model).patched and f"{PIECES} x1" in repr(report(model))
+    assert not report(model).patched and f"1 call with {PIECES}" in repr(report(model))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "t5"])
