@@ -5,33 +5,36 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
-import statistics
 import sys
-from collections.abc import Callable
+from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from .. import __version__, compare, patch_model, report
+from .. import __version__, compare, patch_model, report, unpatch_model
 from ..bench.architectures import ARCHITECTURES, random_model
-from ..bench.peers import sharing_weights
-from ..bench.results import duration, speed_over
-from ..bench.timing import OURS, STOCK, time_in_turn, wall_clock
 from ..errors import ignoring
 from ..patching.verify import Verification
 from .console import DIFFERENT, FAILED, count, device, fail, first_line
-from .inputs import inputs_for
+from .inputs import Inputs, inputs_for
 from .loading import Loaded, load
 from .work import Workload, inference, memory_of, repeatable, training
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEW_TOKENS, TRAINING_TOKENS = 32, 128
+NEW_TOKENS, TRAINING_TOKENS = 16, 128
+PROMPTS = (
+    "Why is the sky blue?",
+    "My bread comes out dense and flat every time I bake it. What should I change first?",
+    "The ferry stops running when the river freezes, and the nearest bridge is forty miles upstream. Each winter the "
+    "village must therefore choose between the long drive and a risky walk across the ice. Sum that up in a few words.",
+)
 
 
 def main(arguments: list[str]) -> int:
-    if arguments and arguments[0].endswith(".py") and os.path.isfile(arguments[0]):
-        return fail(f"{arguments[0]} is no model. To run a script: hf-fastnorm run {shlex.join(arguments)}")
+    if mistake := _mistake_in(arguments):
+        return fail(mistake)
     options = _parser().parse_args(arguments)
 
     import transformers
@@ -56,6 +59,24 @@ def main(arguments: list[str]) -> int:
     return 0 if verdict.identical else DIFFERENT if verdict.stock_repeats else FAILED
 
 
+def _mistake_in(arguments: list[str]) -> str | None:
+    """Any first word would otherwise be taken for a model's name."""
+    first, *rest = arguments or [""]
+    if os.path.isdir(first) or first.startswith("-"):
+        return None
+    if first.endswith(".py") and (os.path.isfile(first) or "/" not in first):
+        return f"{first} is no model. To run a script: hf-fastnorm run {shlex.join(arguments)}"
+    if first in ("python", "python3"):
+        return f"to run a script: hf-fastnorm run {shlex.join(rest)}"
+    if first in ("check", "compare", "verify", "report"):
+        return f"there is no command {first}. To check a model: hf-fastnorm {shlex.join(rest) or 'MODEL'}"
+    if "/" not in first and (commands := get_close_matches(first, ("run", "bench", "sweep"), 1, cutoff=0.7)):
+        return f"there is no command {first}. Did you mean: hf-fastnorm {shlex.join([*commands, *rest])}"
+    if first in ARCHITECTURES:
+        return f"{first} is no name on the Hub. For random weights: hf-fastnorm --random {shlex.join(arguments)}"
+    return None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "hf-fastnorm",
@@ -72,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--dtype", choices=("float32", "float16", "bfloat16"), help="default: the checkpoint's, or bfloat16"
     )
-    parser.add_argument("--prompt", default="Why is the sky blue?")
+    parser.add_argument("--prompt", action="append", help="may be repeated (default: three, of different lengths)")
     parser.add_argument(
         "--tokens",
         type=count,
@@ -86,72 +107,67 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check(loaded: Loaded, options: argparse.Namespace) -> Verification:
-    stock = loaded.model.train(options.train)
+    model, prompts = loaded.model.train(options.train), options.prompt or PROMPTS
+    generates = model.can_generate() and not options.train
     tokens = options.tokens or (TRAINING_TOKENS if options.train else NEW_TOKENS)
-    if options.tokens and not (options.train or stock.can_generate()):
+    new_tokens = tokens if generates else 0
+    if options.tokens and not (options.train or generates):
         print("hf-fastnorm: this model does not generate, so --tokens counts only with --train", file=sys.stderr)
-    inputs = inputs_for(loaded, options.prompt, options.batch, tokens if options.train else None)
-    work = (training if options.train else inference)(stock, inputs, tokens)
-    patched = patch_model(sharing_weights(stock))
+    batches = [inputs_for(loaded, prompts[0], options.batch, tokens if options.train else None)]
+    if "input_ids" in batches[0] and not options.train:
+        others = (inputs_for(loaded, prompt, options.batch) for prompt in prompts[1:])
+        batches += [each for each in others if options.prompt or not _excess(model, each, new_tokens)]
+    work = training(model, batches[0], tokens) if options.train else inference(model, batches, tokens)
+    print(f"Inputs: {_shapes(batches)}; {str(model.dtype).removeprefix('torch.')} on {model.device}")
+    print(f"Compared: {work.compared}\n", flush=True)
 
-    with _progress("First calls", work.calls) as progress:
-        for _ in range(work.calls):  # enough for a forward pass to be replayed
-            first = _counting(work.run, progress)(patched)
-    print(report(patched), end="\n\n", flush=True)
-    if stock.can_generate() and not options.train and loaded.tokenizer is not None:
-        reply = loaded.tokenizer.decode(first[0][0, -tokens:], skip_special_tokens=True).strip()
-        print(f"{options.prompt if 'input_ids' in inputs else '(noise)'}\n> {reply}\n")
-    del first
-    shapes = (f"{name} {' x '.join(map(str, each.shape))}" for name, each in inputs.items() if torch.is_tensor(each))
-    print(f"Inputs: {', '.join(shapes)}; {str(stock.dtype).removeprefix('torch.')} on {stock.device}", flush=True)
-
-    stock.zero_grad()
-    verdict = _compare(patched, work, options.train)
-    words = str(verdict).replace("different", "DIFFERENT", 1) if not verdict.identical else verdict
-    print(f"Outputs: {words} ({work.compared}; {verdict.kernel_calls:,} kernel calls)", flush=True)
-    _show_speed({STOCK: stock, OURS: patched}, work)
+    try:
+        verdict = _compare(patch_model(model), work, options.train)
+    except (IndexError, RuntimeError) as error:
+        excess = next(filter(None, (_excess(model, each, new_tokens) for each in batches)), None)
+        if excess and not isinstance(error, torch.OutOfMemoryError):
+            raise ValueError(excess) from error
+        raise
+    print(report(model), end="\n\n")
+    if generates and loaded.tokenizer is not None:
+        (sequences, _), *_ = inference(model, batches[:1], tokens).run(model)
+        reply = loaded.tokenizer.decode(sequences[0, -tokens:], skip_special_tokens=True).strip()
+        print(f"{prompts[0] if 'input_ids' in batches[0] else '(noise)'}\n> {reply}\n")
+    print(str(verdict).replace("Outputs: different", "Outputs: DIFFERENT"), flush=True)
     if options.train:
-        theirs, ours = (memory_of(work, model) / 2**20 for model in (stock, patched))
-        what = "at the peak" if stock.device.type == "cuda" else "saved for the backward pass"
+        ours, theirs = memory_of(work, model) / 2**20, memory_of(work, unpatch_model(model)) / 2**20
+        what = "at the peak" if model.device.type == "cuda" else "saved for the backward pass"
         print(f"Memory: {ours:,.1f} MiB {what}, against stock's {theirs:,.1f}")
     return verdict
 
 
+def _shapes(batches: list[Inputs]) -> str:
+    """As in "input_ids 1 x 8/20/45"."""
+    shapes = {
+        name: [each[name].shape for each in batches] for name, value in batches[0].items() if torch.is_tensor(value)
+    }
+    return ", ".join(
+        f"{name} " + " x ".join("/".join(map(str, dict.fromkeys(sizes))) for sizes in zip(*each, strict=True))
+        for name, each in shapes.items()
+    )
+
+
+def _excess(model: Any, inputs: Inputs, new_tokens: int) -> str | None:
+    """A model with a table of positions fails past its end, with an error that does not say so."""
+    length = new_tokens + (inputs["input_ids"].shape[-1] if "input_ids" in inputs else 0)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    return f"it has {limit} positions, and --prompt and --tokens need {length}" if 0 < limit < length else None
+
+
 def _compare(model: Any, work: Workload, has_gradients: bool) -> Verification:
-    with _progress("Comparing", 3) as progress:
-        if has_gradients and model.device.type == "cuda":
+    with tqdm(desc="Comparing and timing", unit=" runs", leave=False, disable=None) as progress:  # only on a terminal
+
+        def run(model: Any) -> Any:
+            progress.update()
+            return work.run(model)
+
+        verdict = compare(model, run, timed=True)
+        if has_gradients and model.device.type == "cuda":  # that mode is slower, so it is not the one to time
             with ignoring(RuntimeError), repeatable():  # some operators have no such mode
-                return compare(model, _counting(work.run, progress))
-            progress.reset()
-        return compare(model, _counting(work.run, progress))
-
-
-def _show_speed(models: dict[str, Any], work: Workload) -> None:
-    # A GPU waits for the host, whose speed varies from call to call.
-    pairs = 5 if models[STOCK].device.type == "cpu" else 15
-    clock = wall_clock(work.calls, warm_ups=0)
-    times: dict[str, Any] = {name: {"microseconds": []} for name in models}
-    with _progress("Timing", 2 * pairs) as progress:
-        samplers = {name: _counting(clock(_called_on(work, model)), progress) for name, model in models.items()}
-        time_in_turn(samplers, pairs, times)
-    speed = speed_over({"contenders": times}, OURS, STOCK)
-    theirs = duration(statistics.median(times[STOCK]["microseconds"]))
-    print(f"Speed: {speed:.2f}x stock, which takes {theirs} (median of {pairs} interleaved pairs)", flush=True)
-
-
-def _called_on(work: Workload, model: Any) -> Callable[[int], Any]:
-    return lambda call: work.run(model)
-
-
-def _progress(title: str, runs: int) -> tqdm:
-    """Shown only on a terminal."""
-    return tqdm(desc=title, total=runs, unit="run", leave=False, disable=None)
-
-
-def _counting(function: Callable[..., Any], progress: tqdm) -> Callable[..., Any]:
-    def counted(*args: Any) -> Any:
-        result = function(*args)
-        progress.update()
-        return result
-
-    return counted
+                return replace(compare(model, run), _timing=verdict._timing)
+        return verdict

@@ -14,7 +14,8 @@ from .loading import Loaded
 Inputs = dict[str, Any]
 
 IMAGE_SIDE, SAMPLING_RATE = 224, 16_000  # where the model names none
-PROMPT_TOKENS = 8  # where there is no tokenizer
+DECODER_TOKENS = 8
+SPECIAL_TOKENS = 3  # without a tokenizer, a prompt is this many random tokens and one for each word
 
 
 def inputs_for(loaded: Loaded, prompt: str, batch: int, length: int | None = None) -> Inputs:
@@ -29,7 +30,7 @@ def inputs_for(loaded: Loaded, prompt: str, batch: int, length: int | None = Non
             inputs["input_ids"] = _tokens(model, tokenizer, prompt, length).repeat(batch, 1)
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     if model.config.is_encoder_decoder and not model.can_generate() and _takes(model, "decoder_input_ids"):
-        inputs["decoder_input_ids"] = random_tokens(model, batch, PROMPT_TOKENS)
+        inputs["decoder_input_ids"] = random_tokens(model, batch, DECODER_TOKENS)
     return {
         name: value.to(model.device, model.dtype if value.is_floating_point() else None)
         if isinstance(value, Tensor)
@@ -49,7 +50,7 @@ def _takes(model: Any, name: str) -> bool:
 
 def _tokens(model: Any, tokenizer: Any, prompt: str, length: int | None) -> Tensor:
     if tokenizer is None:
-        return random_tokens(model, 1, length or PROMPT_TOKENS)
+        return random_tokens(model, 1, length or SPECIAL_TOKENS + len(prompt.split()))
     if tokenizer.chat_template and model.can_generate():
         chat = [{"role": "user", "content": prompt}]
         encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")

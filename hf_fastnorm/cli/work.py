@@ -19,13 +19,14 @@ from .inputs import Inputs, random_tokens
 class Workload(NamedTuple):
     run: Callable[[Any], Any]  # takes the model
     compared: str  # in the words of the verdict
-    calls: int = 1  # that are timed together
 
 
-def inference(model: Any, inputs: Inputs, new_tokens: int) -> Workload:
+def inference(model: Any, batches: list[Inputs], new_tokens: int) -> Workload:
+    """A run gives a result for each batch."""
     if model.can_generate():
-        return Workload(partial(_generate, inputs, new_tokens), f"tokens and logits of {new_tokens} steps")
-    return Workload(partial(_forward, inputs), "all outputs of a forward pass", calls=10)
+        compared = f"tokens and logits of {new_tokens} steps"
+        return Workload(lambda model: [_generate(each, new_tokens, model) for each in batches], compared)
+    return Workload(lambda model: [_forward(each, model) for each in batches], "all outputs of a forward pass")
 
 
 def training(model: Any, inputs: Inputs, length: int) -> Workload:

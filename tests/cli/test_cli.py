@@ -24,6 +24,12 @@ VISION = {**SIZES, "image_size": 16, "patch_size": 8}
 TEXT = {**SIZES, "vocab_size": 32}
 
 
+@pytest.fixture(autouse=True)
+def few_runs(monkeypatch):
+    monkeypatch.setattr("hf_fastnorm.patching.timing.WARM_UPS", (2, 2))
+    monkeypatch.setattr("hf_fastnorm.patching.timing.PAIRS", (1, 1))
+
+
 @pytest.fixture
 def checked(tmp_path, capsys):
     """Runs the command on the folder, and gives what it printed once that says identical, on kernels."""
@@ -31,8 +37,8 @@ def checked(tmp_path, capsys):
     def run(*arguments, folder=tmp_path):
         capsys.readouterr()
         status, printed = main([str(folder), "--tokens", "3", *arguments]), capsys.readouterr()
-        assert status == 0 and re.search(r"Outputs: identical \(.*; [1-9][\d,]* kernel calls", printed.out), printed
-        assert re.search(r"Speed: \d+\.\d\dx stock", printed.out)
+        assert status == 0 and re.search(r"Outputs: identical \(kernel calls in a run: [1-9]", printed.out), printed
+        assert re.search(r"Speed: .*spread .*\nFirst run: ", printed.out)
         return printed.out
 
     return run
@@ -42,8 +48,8 @@ def checked(tmp_path, capsys):
 def test_a_folder(model_type, what, device, tmp_path, checked):
     small_model(model_type).save_pretrained(tmp_path)
     printed = checked("--device", device, "--dtype", "bfloat16", "--batch", "2")
-    assert "5 norms patched" in printed and f"{device} with add" in printed and what in printed
-    assert f"Inputs: input_ids 2 x 8, attention_mask 2 x 8; bfloat16 on {device}" in printed
+    assert "5 norms patched" in printed and f"on {device} kernels with add" in printed and what in printed
+    assert f"Inputs: input_ids 2 x 8/20/44, attention_mask 2 x 8/20/44; bfloat16 on {device}" in printed
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bert"])
@@ -57,7 +63,7 @@ def test_training(model_type, device, tmp_path, checked):
     small_model(model_type, torch.bfloat16).save_pretrained(tmp_path)
     printed = checked("--train", "--device", device, "--tokens", "32")
     assert "the loss and all gradients" in printed and "input_ids 1 x 32" in printed
-    assert "backward x" in printed or model_type == "bert"  # on a CPU, LayerNorm's backward is torch's
+    assert "kernels backward" in printed or model_type == "bert"  # on a CPU, LayerNorm's backward is torch's
     ours, stocks = map(float, re.search(r"Memory: ([\d.]+) MiB .* stock's ([\d.]+)", printed).groups())
     assert 0 < ours <= stocks
 
@@ -79,7 +85,39 @@ def test_an_adapter_that_learns_a_prompt(kind, options, tmp_path, checked):
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     config = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=4)
     peft.get_peft_model(base, config).save_pretrained(tmp_path)
-    assert ("backward x" in checked(*options)) == bool(options)
+    assert ("kernels backward" in checked(*options)) == bool(options)
+
+
+def test_the_users_own_prompts(tmp_path, checked):
+    for part in (small_model("llama"), word_tokenizer()):
+        part.save_pretrained(tmp_path)
+    printed = checked("--prompt", "a b", "--prompt", "c d e")
+    assert "input_ids 1 x 2/3," in printed and "a b\n> " in printed
+
+
+def test_more_tokens_than_positions(tmp_path, capsys):
+    small_model("bert", max_position_embeddings=16).save_pretrained(tmp_path)
+    assert main([str(tmp_path), "--device", "cpu", "--train", "--tokens", "17"]) == 2
+    assert "it has 16 positions, and --prompt and --tokens need 17" in capsys.readouterr().err
+
+
+def test_the_default_prompts_leave_out_what_the_model_has_no_positions_for(tmp_path, checked):
+    small_model("bert", max_position_embeddings=32).save_pretrained(tmp_path)
+    assert "input_ids 1 x 8/20," in checked()
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("train.py --lr 1", "run train.py --lr 1"),
+        ("python train.py", "run train.py"),
+        ("check org/name", "org/name"),
+        ("benchmark models", "bench models"),
+        ("bert-base --train", "--random bert-base --train"),
+    ],
+)
+def test_a_first_word_that_is_no_model(line, meant, capsys):
+    assert main(line.split()) == 2 and capsys.readouterr().err.endswith(f": hf-fastnorm {meant}\n")
 
 
 def test_tokens_that_have_no_effect_are_told_of(tmp_path, capsys):
@@ -136,11 +174,11 @@ def llava():
     ("make", "inputs", "trains"),
     [
         (vit, "pixel_values 2 x 3 x 16 x 16", True),
-        (clip, "pixel_values 2 x 3 x 16 x 16, input_ids 2 x 8", False),
+        (clip, "pixel_values 2 x 3 x 16 x 16, input_ids 2 x 8/20/44", False),
         (wav2vec2, "input_values 2 x 16000", False),
         (whisper, "input_features 2 x 80 x 100", False),
         (whisper, "input_features 2 x 80 x 100", True),
-        (llava, "input_ids 2 x 10, attention_mask 2 x 10, pixel_values 2 x 3 x 16 x 16", False),
+        (llava, "input_ids 2 x 10/23/49, attention_mask 2 x 10/23/49, pixel_values 2 x 3 x 16 x 16", False),
     ],
 )
 def test_models_of_images_and_sound(make, inputs, trains, tmp_path, checked):
@@ -203,7 +241,7 @@ def test_a_terminal_sees_progress(tmp_path, checked, monkeypatch):
     small_model("bert").save_pretrained(tmp_path)
     monkeypatch.setattr(sys, "stderr", type("Terminal", (io.StringIO,), {"isatty": lambda self: True})())
     checked()
-    assert "Comparing" in sys.stderr.getvalue() and "Timing" in sys.stderr.getvalue()
+    assert "Comparing and timing" in sys.stderr.getvalue()
 
 
 @pytest.mark.hub
@@ -215,8 +253,8 @@ def test_the_default_model(capsys):
 @pytest.mark.parametrize("options", [[], ["--train"]])
 def test_different_outputs_fail(options, tmp_path, monkeypatch, capsys):
     def spoil(model):
-        norm = hf_fastnorm.patch_model(model).model.norm
-        norm.register_forward_hook(lambda norm, _, output: output * (2 if norm._fastnorm.active else 1))
+        patch = hf_fastnorm.patch_model(model).model.norm._fastnorm
+        model.model.norm.register_forward_hook(lambda norm, _, output: output * (2 if patch.active else 1))
         return model
 
     small_model("llama").save_pretrained(tmp_path)
