@@ -68,6 +68,17 @@ def cells_of(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
+def cells_holding(function: FunctionType, value: object) -> dict[str, CellType]:
+    return {name: cell for name, cell in cells_of(function).items() if _holds(cell, value)}
+
+
+def _holds(cell: CellType, value: object) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # empty
+        return False
+
+
 def clone(function: FunctionType, code: CodeType, new_cells: dict[str, CellType]) -> FunctionType:
     cells = cells_of(function) | new_cells
     closure = tuple(cells[name] for name in code.co_freevars)

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 
 from . import hub
 from .calls import CALLING
+from .mixed_precision import give_back_wrappers, reach_wrapped_loss
 from .namespace import STATE, Namespace, set_namespace
 from .patch import Patch, Role, patch_of
 from .weak_forward import WeakForward, as_method, forward_name, is_own_forward, serve_direct_calls
@@ -35,6 +36,7 @@ def put_on(module: nn.Module, patch: Patch, methods: Mapping[str, Callable[..., 
     patch.bind(module, state)
     set_namespace(module, state)
     _claim_forward(module, patch)
+    reach_wrapped_loss(module, patch)
 
 
 def take_off(module: nn.Module) -> None:
@@ -89,6 +91,7 @@ def _claim_forward(module: nn.Module, patch: Patch) -> None:
 
 def _stock_attributes(module: nn.Module, patch: Patch) -> dict[str, Any]:
     state = {name: as_method(value) for name, value in vars(module).items()}
+    give_back_wrappers(state)
     name = forward_name(state)
     if patch.displaced and hub.REPOSITORY in state:
         del state[hub.REPOSITORY]

@@ -7,7 +7,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from ...errors import raise_if_foreign
-from ...recompiling import ast_lock, cells_of, clone, copied, definition_of, recompiled
+from ...recompiling import ast_lock, cells_holding, clone, copied, definition_of, recompiled
 from ...trace.guard import Guard
 from ...trace.recorder import Recorder
 from .find import Found, Targets, find_regions, narrowed
@@ -58,8 +58,7 @@ def _layers(function: Any) -> Iterator[_Layer]:
     while isinstance(function, FunctionType) and function not in seen:
         seen.add(function)
         wrapped = getattr(function, "__wrapped__", None)
-        holders = {name: cell for name, cell in cells_of(function).items() if wrapped and _holds(cell, wrapped)}
-        yield _Layer(function, wrapped, holders)
+        yield _Layer(function, wrapped, cells_holding(function, wrapped) if wrapped else {})
         function = wrapped
 
 
@@ -92,13 +91,6 @@ def _rewritten_copy(layers: list[_Layer], targets: Targets, bind: Bind) -> tuple
         outer = clone(function, function.__code__, dict.fromkeys(holders, CellType(inner)))
         vars(outer)["__wrapped__"], inner = inner, outer
     return inner, bound
-
-
-def _holds(cell: CellType, value: object) -> bool:
-    try:
-        return cell.cell_contents is value
-    except ValueError:  # empty
-        return False
 
 
 def _rewritten_code(function: FunctionType, targets: Targets) -> tuple[CodeType, Found] | None:
