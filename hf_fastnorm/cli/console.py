@@ -3,28 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import codecs
-import io
 import sys
 from pathlib import Path
 
 import torch
 
 DIFFERENT, FAILED = 1, 2  # exit statuses
-
-_SPELLINGS = {"µ": "u", "±": "+/-", "≠": "!=", "≈": "~"}
-
-
-def spell_out_what_cannot_be_encoded() -> None:
-    """A model's reply may hold any character, and Windows gives a redirected output its old code page."""
-
-    def spelled(error: UnicodeError) -> tuple[str, int]:
-        assert isinstance(error, UnicodeEncodeError)
-        return "".join(_SPELLINGS.get(each, "?") for each in error.object[error.start : error.end]), error.end
-
-    codecs.register_error("hf_fastnorm", spelled)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="hf_fastnorm")
 
 
 def device(name: str) -> torch.device:

@@ -122,7 +122,7 @@ def test_a_file_that_windows_has_saved_opens(encoding, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "cell"), [("ascii", "4 us +/-0%, **2.00x** !="), ("cp1252", "4 µs ±0%, **2.00x** !=")]
+    ("encoding", "cell"), [("ascii", "4 ?s ?0%, **2.00x** ?"), ("cp1252", "4 µs ±0%, **2.00x** ?")]
 )
 def test_a_console_that_is_not_utf_8(encoding, cell, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding, write_through=True))
