@@ -1,0 +1,98 @@
+"""Calls a function when the process ends: normally, by `os._exit` as a forked worker does, or by SIGTERM."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any
+
+_PATIENCE = 5  # seconds that a process which was told to stop may wait for the function
+
+_set_handler, _get_handler, _exit = signal.signal, signal.getsignal, os._exit
+
+
+class Ending:
+    """Our handler stands in for SIGTERM's default action, and the program is shown the default.
+
+    Libraries chain to a handler that they find, and ours would kill them before their own shutdown. And uvicorn
+    imports the application under a handler of its own, then puts the default back and raises the signal again.
+    """
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function, self._handler = function, self._on_sigterm
+        self._is_watching = self._takes_sigterm = False
+        # Each holds a process id, so that a forked child starts afresh.
+        self._begun = self._done = self._terminated = 0
+
+    def watch(self) -> None:
+        if not self._is_watching:
+            self._is_watching = True
+            atexit.register(self._call)
+            self._wrap()
+        self._takes_sigterm = True
+        self._replace(signal.SIG_DFL, self._handler)
+
+    def leave_sigterm_alone(self) -> None:
+        """A handler in Python must wait for a long native call to return, as the default action need not."""
+        self._takes_sigterm = False
+        self._replace(self._handler, signal.SIG_DFL)
+
+    def _replace(self, old: Any, new: Any) -> None:
+        if _get_handler(signal.SIGTERM) is old:
+            with suppress(ValueError):  # only the main thread can
+                _set_handler(signal.SIGTERM, new)
+
+    def _wrap(self) -> None:
+        def shown(handler: Any) -> Any:
+            return signal.SIG_DFL if handler is self._handler else handler
+
+        @wraps(_set_handler)
+        def set_handler(signalnum: int, handler: Any) -> Any:
+            is_default = self._takes_sigterm and signalnum == signal.SIGTERM and handler == signal.SIG_DFL
+            return shown(_set_handler(signalnum, self._handler if is_default else handler))
+
+        @wraps(_get_handler)
+        def get_handler(signalnum: int) -> Any:
+            return shown(_get_handler(signalnum))
+
+        def exit(status: int) -> Any:
+            try:
+                self._call_in_a_thread()
+            finally:
+                _exit(status)
+
+        exit.__module__, exit.__qualname__ = "os", "_exit"  # where pickle looks for it
+        signal.signal, signal.getsignal, os._exit = set_handler, get_handler, exit
+
+    def _on_sigterm(self, *_: Any) -> None:
+        _set_handler(signal.SIGTERM, signal.SIG_DFL)  # a second one kills at once
+        self._terminated = os.getpid()
+        if self._begun == os.getpid() != self._done:  # it has interrupted `_call`, which raises it again
+            return
+        try:
+            self._call_in_a_thread()
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+
+    def _call_in_a_thread(self) -> None:
+        """The interrupted code may hold a lock, or have one of torch's modes on."""
+        import threading
+
+        thread = threading.Thread(target=self._call, daemon=True)
+        thread.start()
+        thread.join(_PATIENCE)
+
+    def _call(self) -> None:
+        if self._begun == os.getpid():
+            return
+        self._begun = os.getpid()
+        try:
+            self._function()
+        finally:
+            self._done = os.getpid()
+            if self._terminated == os.getpid():
+                signal.raise_signal(signal.SIGTERM)
