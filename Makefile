@@ -7,17 +7,23 @@ SOURCES := setup.cfg setup.py constraints.txt $(wildcard csrc/cpu/* csrc/host/*)
 PATCHING_TESTS := $(foreach name,models model_types recognition residual_adds patching attaching rotary rotary_gradients \
 	rotary_with_norms activations lifting_regions choosing_regions loss_in_models cli verify replay what_attaching_shows, \
 	tests/*/test_$(name).py)
+# A few seconds' worth of each package: no GPU, no download, no server.
+QUICK_TESTS := tests/test_layout.py tests/test_compat.py tests/trace $(foreach name,models patching report verify strict \
+	replay replay_cache segments buckets autograd new_shapes programs selfcheck loss,tests/*/test_$(name).py)
 ALL_TESTS := --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	--kernel-name 'regex=^(fastnorm_program|column_sums|copies|pick|pick_backward)$$'
 
-.PHONY: demo test test-oldest test-newest test-packages lint sanitize sanitize-cpu notebooks model-table figures
+.PHONY: demo test test-quick test-oldest test-newest test-packages lint sanitize sanitize-cpu notebooks model-table figures
 
 demo: .venv/base
 	$(BIN)/hf-fastnorm
 
 test: .venv/dev
 	$(BIN)/pytest $(ALL_TESTS)
+
+test-quick: .venv/dev
+	$(BIN)/pytest $(ALL_TESTS) -m "not gpu and not hub" $(QUICK_TESTS)
 
 test-oldest: .venv/dev .venv/oldest
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \

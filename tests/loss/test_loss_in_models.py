@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import inspect
+import itertools
 import pickle
 import weakref
 from collections import Counter
@@ -427,6 +428,25 @@ def test_a_model_that_is_patched_in_the_middle_of_a_trainers_run(accelerator, tm
         Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train()
     assert_same(*([each.detach() for each in model.parameters()] for model in (patched, stock)))
     assert all_calls(patched, "loss") == served("cpu", 2, 2)
+
+
+def test_rollouts_between_steps_are_replayed_as_grpo_makes_them(accelerator):
+    """In train mode, under mixed precision, and with one more hook on the embedding each time."""
+    stock, patched = map(accelerator.prepare, with_patched_copy(language_model(dtype=torch.float32)))
+    name = "activation" if hasattr(stock, "activation_checkpointing_enable") else "gradient"
+    optimisers, replayed = [torch.optim.AdamW(model.parameters(), 1e-2) for model in (stock, patched)], []
+    for length in range(5, 11):
+        results = []
+        for model, optimiser in zip((stock, patched), optimisers, strict=True):
+            getattr(model, f"{name}_checkpointing_disable")()
+            torch.manual_seed(length)
+            rollout = model.generate(tokens(length=length), do_sample=True, min_new_tokens=12, max_new_tokens=12)
+            getattr(model, f"{name}_checkpointing_enable")()
+            results.append([rollout, *step(model)])
+            optimiser.step()
+        assert_same(*results)
+        replayed.append(report(patched).to_dict()["replay"]["replayed_calls"])
+    assert all(after - before >= 11 for before, after in itertools.pairwise(replayed))  # all but the prompt
 
 
 def test_under_torch_compile_the_original_code_runs():
