@@ -12,7 +12,7 @@ QUICK_TESTS := tests/test_layout.py tests/test_compat.py tests/trace $(foreach n
 	replay replay_cache segments buckets autograd new_shapes programs selfcheck loss,tests/*/test_$(name).py)
 ALL_TESTS := --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-	--kernel-name 'regex=^(fastnorm_program|column_sums|copies|pick|pick_backward)$$'
+	--kernel-name 'regex=^(fastnorm_program|column_sums|copies|padding|pick|pick_backward)$$'
 
 .PHONY: demo test test-quick test-oldest test-newest test-packages lint sanitize sanitize-cpu notebooks model-table figures
 

@@ -6,10 +6,14 @@ import itertools
 import cuda_programs
 import torch
 from cuda_programs import KINDS, case_of, program_of, task_of
+from torch.nn.attention import sdpa_kernel
 
 from hf_fastnorm.backends import cuda
+from hf_fastnorm.backends.cpu.product_check import dense_strides
 from hf_fastnorm.backends.cuda import log_softmax
 from hf_fastnorm.backends.cuda.launch import checked, driver
+from hf_fastnorm.cli.sweep import BACKENDS, FORMS, SweepCase, kind_for
+from hf_fastnorm.replay.attention import padding
 from hf_fastnorm.replay.cuda import copies
 
 # Rows that share a warp, fold in shared memory, are staged, are ragged, and are read twice; none fills its last block.
@@ -51,11 +55,36 @@ def run_copies():
     torch.cuda.synchronize()
 
 
+def run_padding():
+    """Each form of call, at a short length and at the bucket's end. A step also appends to its cache."""
+    device = torch.device("cuda", 0)
+    forms = [("flash", "step"), *itertools.product(["efficient"], FORMS)]
+    for (backend, form), length in itertools.product(forms, (37, 128)):
+        with sdpa_kernel(BACKENDS[backend]):
+            heads = "whisper" if form in ("step", "prompt", "encoder") else "smollm2"
+            kind = kind_for(SweepCase(backend, form, heads, "bfloat16", 3), device)
+
+            def zeros(shape, strides=None, dtype=kind.dtype):
+                return torch.empty_strided(shape, strides or dense_strides(shape), dtype=dtype, device=device).zero_()
+
+            query, keys, values = (zeros(*each.at(length)) for each in (kind.query, kind.keys, kind.values))
+            mask = kind.mask and zeros(*kind.mask.at(length), kind.mask_dtype)
+            padding.padded_attention(kind, 128, query, keys, values, mask)
+            if not kind.pads_queries:
+                old, new = ([zeros((3, 3, rows, 64)) for _ in range(2)] for rows in (length - 1, 1))
+                joined = [zeros((3, 3, length, 64)) for _ in range(2)]
+                words = [*(each.data_ptr() for each in (*old, *joined)), *padding.described(*old, mask, length)]
+                table = torch.tensor(words, device=device)
+                padding.appending_attention(kind, 128, query, padding.Appended(*new, table.data_ptr()))
+            torch.cuda.synchronize()
+
+
 def main():
     for task in tasks():
         assert cuda.build(task).bind(task.jobs)(*case_of(task).tensors)
     run_losses()
     run_copies()
+    run_padding()
     torch.cuda.synchronize()
     print("all calls ran on the CUDA kernels")
 
