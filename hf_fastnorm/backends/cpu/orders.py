@@ -67,7 +67,7 @@ ORDERS = (
     SumOrder("torch's dot", _rows(), _NONE, (BFLOAT, HALF), 64, _halves(64)),
     SumOrder("torch's addmm", _NONE, _rows(), (BFLOAT, HALF), 4, ((1, 4),)),
     _in_pairs("oneDNN with AVX-512", _rows(), _rows(4, 32), chunks=Chunks(768, halved_above=384)),
-    _in_pairs("oneDNN with AVX512-BF16, one row", _rows(1, 1), _NONE, chunks=Chunks(512)),
+    _in_pairs("oneDNN with AVX512-BF16, one row or narrow rows", _rows(1, 8), _NONE, chunks=Chunks(512)),
     _in_pairs("oneDNN with AVX512-BF16", _rows(2, 8), _NONE, chunks=Chunks(1024)),
     _blocked("MKL on AMD", _rows(4, 64), _rows(4, 32), chunks=Chunks(192, halved_above=192)),
     _rounded("MKL on AMD, one row", _rows(1, 1), _NONE, sums=4, merges=_halves(4), head=4),
