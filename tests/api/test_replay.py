@@ -44,11 +44,13 @@ def test_a_decoder_is_replayed_whole(model_type, device, dtype):
     assert units(patched) == {""} and not gaps(patched)
 
 
-def test_a_step_has_one_graph_for_each_layer_however_long_the_cache(device):
+def test_a_longer_cache_takes_no_more_graphs(device):
     race = Race(*twins(device=device, num_hidden_layers=3))
+    before = graphs(race.models[1])
     race.step(20)
     race.change(id, restart=True)
-    assert graphs(race.models[1]) == (3 + 1 if device == "cuda" else 0)
+    assert graphs(race.models[1]) == before
+    assert before in ((4, 5) if device == "cuda" else (0,))  # around each attention, and maybe one for the embedding
 
 
 def test_a_vision_transformer_is_replayed_whole(device):

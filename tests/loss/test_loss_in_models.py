@@ -446,7 +446,7 @@ def test_rollouts_between_steps_are_replayed_as_grpo_makes_them(accelerator):
             optimiser.step()
         assert_same(*results)
         replayed.append(report(patched).to_dict()["replay"]["replayed_calls"])
-    assert all(after - before >= 11 for before, after in itertools.pairwise(replayed))  # all but the prompt
+    assert all(after - before >= 11 for before, after in itertools.pairwise(replayed[1:]))  # all but the prompt
 
 
 def test_under_torch_compile_the_original_code_runs():

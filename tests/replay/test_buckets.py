@@ -110,15 +110,15 @@ def test_prompts_and_encoders(model_type, padded, where, request, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_comparison_sees_another_order_of_summing(dtype, monkeypatch):
-    def with_neighbours_swapped(query, keys, values, bias, options):
-        order = torch.arange(keys.shape[2], device="cuda") ^ 2
+    def with_keys_shuffled(query, keys, values, bias, options):  # swapping neighbours would change no sum
+        order = torch.arange(keys.shape[2], device="cuda") * 37 % keys.shape[2]
         return F.scaled_dot_product_attention(
             query, keys[:, :, order], values[:, :, order], bias[..., order], **options._asdict()
         )
 
     found = buckets.buckets_in(kind("step-folded", "cuda", dtype), 100, 128)[0].kind
     assert comparison.result_if_equal(found, 100, 128)
-    monkeypatch.setattr(padding, "torch_attention", with_neighbours_swapped)
+    monkeypatch.setattr(padding, "torch_attention", with_keys_shuffled)
     assert not comparison.result_if_equal(found, 100, 128)
 
 
