@@ -31,29 +31,32 @@ def test_the_benchmark_writes_what_it_prints(tmp_path, capsys):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_chart_shows_speed_bits_and_the_first_call(tmp_path):
+def chart_texts(folder, *cases):
+    """Each case is a part, a name and any further contenders."""
     import matplotlib
 
-    def case(part, name, **others):
-        stock = {"identical": True, "microseconds": [6e6]}
-        return {
-            "part": part,
-            "name": name,
-            "contenders": {"stock": stock, "ours": {**stock, "microseconds": [4e6]}, **others},
-        }
-
-    peer = {"identical": False, "microseconds": [2e6], "first_call_microseconds": 39e6}
-    found = results.load(STORED)
-    found["cases"] += [
-        case("models", "tiny, decode 16 tokens"),
-        case("training", "tiny, AdamW step 1 x 8", peer=peer),
-    ]
-    results.save(found, tmp_path / "file.json")
+    stock, found = {"identical": True, "microseconds": [6e6]}, results.load(STORED)
+    for part, name, others in cases:
+        contenders = {"stock": stock, "ours": {**stock, "microseconds": [4e6]}, **others}
+        found["cases"].append({"part": part, "name": name, "contenders": contenders})
+    results.save(found, folder / "file.json")
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        assert main(["bench", "--load", str(tmp_path / "file.json"), "--plot", str(tmp_path / "chart.svg")]) == 0
-    texts = set(re.findall(r">([^<]+)</text>", (tmp_path / "chart.svg").read_text(encoding="utf-8")))
+        assert main(["bench", "--load", str(folder / "file.json"), "--plot", str(folder / "chart.svg")]) == 0
+    return set(re.findall(r">([^<]+)</text>", (folder / "chart.svg").read_text(encoding="utf-8")))
+
+
+PEER = {"peer": {"identical": False, "microseconds": [2e6], "first_call_microseconds": 39e6}}
+
+
+def test_the_chart_shows_speed_bits_and_the_first_call(tmp_path):
+    texts = chart_texts(tmp_path, ("models", "tiny, decode 16 tokens", {}), ("training", "tiny, AdamW step", PEER))
     assert {"Decoding", "Training", "1.50x hf_fastnorm", "3.00x peer", "yes", "no", "39.0 s"} <= texts
     assert not {"Prefill", "a case"} & texts
+
+
+def test_the_chart_of_traffic_shows_each_pass(tmp_path):
+    texts = chart_texts(tmp_path, ("traffic", "chat: first pass", PEER), ("traffic", "chat: new lengths", {}))
+    assert {"chat", "first pass", "new lengths", "1.50", "3.00", "hf_fastnorm", "peer"} <= texts
 
 
 def test_the_benchmark_checks_outputs_and_takes_turns():
