@@ -8,6 +8,6 @@ from .patching.model import patch_model, unpatch_model
 from .patching.report import report
 from .patching.verify import compare, verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["compare", "ops", "patch_model", "report", "serving", "unpatch_model", "verify"]
