@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..errors import describe, raise_if_foreign
 from ..patching.model import is_disabled, patch_model
 from ..patching.report import Draft
 
@@ -51,16 +52,27 @@ class LoadedModels:
         return load_and_patch
 
     def _patch(self, model: Any) -> None:
-        patch_model(model, **self._options)
         name = " from ".join(filter(None, [type(model).__name__, str(model.name_or_path or "")]))
+        try:
+            patch_model(model, **self._options)
+        except Exception as error:  # the program has not asked for the patch, and works without it
+            raise_if_foreign(error)
+            if self._options.get("strict"):
+                raise
+            self._announce(f"hf_fastnorm: could not patch {name}, which runs as loaded ({describe(error)})")
+            return
         self._models.append(_Loaded(name, weakref.ref(model), Draft(model)))
         if not is_disabled():
             self._announce(f"hf_fastnorm: patched {name} (pid {os.getpid()})")
 
-    def note_fork(self) -> None:
-        """A child reports an inherited model only if it calls it, which a data loader's worker does not."""
+    def note_fork(self) -> bool:
+        """Notes the counts of the models that a child has inherited, and says whether there is any.
+
+        It reports one only if it calls it, which a data loader's worker does not.
+        """
         alive = (each for each in self._models if each.model() is not None)
         self._models = [each._replace(at_fork=each.draft.finish().to_dict()) for each in alive]
+        return bool(self._models)
 
     def reports(self) -> list[dict[str, Any]]:
         """As the entries of `run`'s JSON."""

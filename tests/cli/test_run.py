@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import ROOT, small_model
 
-from hf_fastnorm.cli import main
+from hf_fastnorm.cli import loaded, main
 
 RUN = ["-m", "hf_fastnorm", "run"]
 
@@ -187,3 +187,64 @@ def test_a_program_that_builds_its_model_and_starts_other_processes(tmp_path):
     pids = re.findall(r"^LlamaForCausalLM from model \(pid (.*)\)$", done.stderr, re.MULTILINE)
     assert [len(each.split(",")) for each in pids[:3]] == [2, 1, 1] and len(set(pids)) == 3
     assert not [*(tmp_path / "temporary").glob("hf_fastnorm*")]
+
+
+STOPS_ITS_CHILDREN = """
+import faulthandler, os, signal, subprocess, sys, time
+
+def is_caught():
+    caught = next(line for line in open("/proc/self/status") if line.startswith("SigCgt"))
+    return int(caught.split()[1], 16) >> 14 & 1
+
+def status_of(child, stop=False):
+    if not (pid := os.fork()):
+        os._exit(child())
+    if stop:
+        os.kill(pid, signal.SIGTERM)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+def stop_at_once():
+    return {status_of(lambda: time.sleep(2) or 0, stop=True) for _ in range(10)}
+
+if sys.argv[1:]:
+    faulthandler.register(signal.SIGTERM)  # a handler that the signal module does not know of
+    from transformers import AutoModelForCausalLM, PreTrainedModel
+    AutoModelForCausalLM.from_pretrained("model")
+    signal.raise_signal(signal.SIGTERM)
+    sys.exit(5)
+
+print(stop_at_once())
+from transformers import AutoModelForCausalLM, PreTrainedModel
+print(status_of(is_caught))
+model = AutoModelForCausalLM.from_pretrained("model")
+print(stop_at_once(), signal.pthread_sigmask(signal.SIG_BLOCK, []))
+print(subprocess.run([sys.executable, __file__, "child"]).returncode)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
+def test_sigterm_does_to_a_child_what_it_would_without_run(tmp_path):
+    small_model("llama").save_pretrained(tmp_path / "model")
+    (tmp_path / "program.py").write_text(STOPS_ITS_CHILDREN)
+    done = python(*RUN, "program.py", folder=tmp_path, OMP_NUM_THREADS="1")
+    assert done.stdout.splitlines() == ["{-15}", "0", "{-15} set()", "5"], done.stderr
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_that_cannot_be_patched_is_loaded_even_so(strict, monkeypatch):
+    class Model(torch.nn.Module):
+        name_or_path = "folder"
+        from_pretrained = _from_config = classmethod(lambda cls: cls())
+
+    def fail(*_, **__):
+        raise KeyError("ours")
+
+    monkeypatch.setattr(loaded, "patch_model", fail)
+    models = loaded.LoadedModels({"strict": strict}, (said := []).append)
+    models.watch(Model)
+    if strict:
+        with pytest.raises(KeyError):
+            Model.from_pretrained()
+    else:
+        assert isinstance(Model.from_pretrained(), Model) and not models.reports()
+        assert said == ["hf_fastnorm: could not patch Model from folder, which runs as loaded (KeyError: 'ours')"]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import os
 import signal
+import sys
+from _thread import get_ident
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
@@ -27,19 +29,40 @@ class Ending:
         self._is_watching = self._takes_sigterm = False
         # Each holds a process id, so that a forked child starts afresh.
         self._begun = self._done = self._terminated = 0
+        self._forking: set[int] = set()  # the threads in which we have blocked SIGTERM
 
     def watch(self) -> None:
         if not self._is_watching:
             self._is_watching = True
             atexit.register(self._call)
             self._wrap()
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._in_child)
         self._takes_sigterm = True
-        self._replace(signal.SIG_DFL, self._handler)
+        if not _has_native_handler():
+            self._replace(signal.SIG_DFL, self._handler)
 
     def leave_sigterm_alone(self) -> None:
         """A handler in Python must wait for a long native call to return, as the default action need not."""
         self._takes_sigterm = False
         self._replace(self._handler, signal.SIG_DFL)
+
+    def _block(self) -> None:
+        """Python drops a signal that reaches a handler just after a fork, so the child would live on."""
+        is_ours = _get_handler(signal.SIGTERM) is self._handler
+        if is_ours and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]):
+            self._forking.add(get_ident())
+
+    def _unblock(self) -> None:
+        if get_ident() in self._forking:
+            self._forking.remove(get_ident())
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    def _in_child(self) -> None:
+        self._forking &= {get_ident()}
+        if signal.SIGTERM in signal.sigpending():  # it has done nothing to report
+            self.leave_sigterm_alone()
+        self._unblock()
 
     def _replace(self, old: Any, new: Any) -> None:
         if _get_handler(signal.SIGTERM) is old:
@@ -96,3 +119,8 @@ class Ending:
             self._done = os.getpid()
             if self._terminated == os.getpid():
                 signal.raise_signal(signal.SIGTERM)
+
+
+def _has_native_handler() -> bool:
+    """The signal module shows one, such as faulthandler's, as the default. Torch has imported ctypes by then."""
+    return "ctypes" in sys.modules and bool(sys.modules["ctypes"].pythonapi.PyOS_getsig(signal.SIGTERM))

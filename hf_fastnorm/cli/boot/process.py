@@ -33,10 +33,10 @@ class _Process:
         self._models: Any = None  # cli/loaded.py's LoadedModels
         self._reports = SharedReports(orders["shared_file"], orders["json"]) if orders["shared_file"] else None
         self._ending = Ending(self._report)
+        if hasattr(os, "register_at_fork"):  # before `Ending`'s, which lets SIGTERM in
+            os.register_at_fork(after_in_child=self._after_fork)
         if self._is_main():
             self._ending.watch()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._after_fork)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "transformers.modeling_utils" or self._is_searching:
@@ -61,13 +61,12 @@ class _Process:
         return bool(self._orders["main_process"] == os.getpid())
 
     def _announce(self, line: str) -> None:
+        self._ending.watch()  # again, in a child that was forked without a model
         if self._reports:
             self._reports.announce(line)
 
     def _after_fork(self) -> None:
-        if self._models:
-            self._models.note_fork()
-        else:
+        if not (self._models and self._models.note_fork()):
             self._ending.leave_sigterm_alone()
 
     def _report(self) -> None:
