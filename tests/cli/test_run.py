@@ -230,6 +230,26 @@ def test_sigterm_does_to_a_child_what_it_would_without_run(tmp_path):
     assert done.stdout.splitlines() == ["{-15}", "0", "{-15} set()", "5"], done.stderr
 
 
+IS_STOPPED_TWICE = """
+import os, runpy, signal, sys, time
+
+def report():
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(0.1)
+    print("reported", flush=True)
+
+runpy.run_path(sys.argv[1])["Ending"](report).watch()
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
+def test_a_second_sigterm_does_not_lose_the_report(tmp_path):
+    """`transformers serve` sends two after Ctrl-C."""
+    done = python("-c", IS_STOPPED_TWICE, ROOT / "hf_fastnorm/cli/boot/ending.py", folder=tmp_path)
+    assert (done.returncode, done.stdout) == (-signal.SIGTERM, "reported\n"), done.stderr
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_model_that_cannot_be_patched_is_loaded_even_so(strict, monkeypatch):
     class Model(torch.nn.Module):

@@ -72,7 +72,7 @@ def serving(*command, folder):
 
 def replaying_processes(folder):
     reports, log = json.loads((folder / "report.json").read_text())["models"], (folder / "log").read_text()
-    assert log.count("hf_fastnorm: patched LlamaForCausalLM") == len(reports) and "nothing was" not in log, log
+    assert log.count("hf_fastnorm: patched LlamaForCausalLM") == len(reports) and "no report" not in log, log
     return {report["pid"] for report in reports if report["replay"]["replayed_calls"]}
 
 

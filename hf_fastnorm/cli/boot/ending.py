@@ -28,7 +28,7 @@ class Ending:
         self._function, self._handler = function, self._on_sigterm
         self._is_watching = self._takes_sigterm = False
         # Each holds a process id, so that a forked child starts afresh.
-        self._begun = self._done = self._terminated = 0
+        self._begun = self._done = self._terminated = self._stopping = 0
         self._forking: set[int] = set()  # the threads in which we have blocked SIGTERM
 
     def watch(self) -> None:
@@ -92,13 +92,17 @@ class Ending:
         signal.signal, signal.getsignal, os._exit = set_handler, get_handler, exit
 
     def _on_sigterm(self, *_: Any) -> None:
-        _set_handler(signal.SIGTERM, signal.SIG_DFL)  # a second one kills at once
-        self._terminated = os.getpid()
-        if self._begun == os.getpid() != self._done:  # it has interrupted `_call`, which raises it again
+        if self._stopping == os.getpid():  # a parent stops its worker, and multiprocessing does so again at exit
             return
+        if self._begun == os.getpid() != self._done:  # it has interrupted `_call`, which raises it again
+            _set_handler(signal.SIGTERM, signal.SIG_DFL)
+            self._terminated = os.getpid()
+            return
+        self._stopping = os.getpid()
         try:
             self._call_in_a_thread()
         finally:
+            _set_handler(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
 
     def _call_in_a_thread(self) -> None:

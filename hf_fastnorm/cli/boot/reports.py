@@ -18,8 +18,8 @@ _GRACE = 2  # seconds for children that are still running. A server may tell the
 # Bytes of the file that serve as locks. A process holds the second, shared, while it has a report still to come.
 _WRITING, _PENDING = 0, 1
 _NOTHING_PATCHED = (
-    "hf_fastnorm: nothing was patched: no process has reported a Transformers model from from_pretrained or "
-    "from_config. For a model that is made in another way, call patch_model."
+    "hf_fastnorm: no report: nothing was patched, or the process that had the model was killed. A model that does not "
+    "come from Transformers' from_pretrained or from_config needs patch_model."
 )
 
 Models = list[dict[str, Any]]
