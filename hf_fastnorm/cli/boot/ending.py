@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import os
 import signal
+import sys
+from _thread import get_ident
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
@@ -26,20 +28,41 @@ class Ending:
         self._function, self._handler = function, self._on_sigterm
         self._is_watching = self._takes_sigterm = False
         # Each holds a process id, so that a forked child starts afresh.
-        self._begun = self._done = self._terminated = 0
+        self._begun = self._done = self._terminated = self._stopping = 0
+        self._forking: set[int] = set()  # the threads in which we have blocked SIGTERM
 
     def watch(self) -> None:
         if not self._is_watching:
             self._is_watching = True
             atexit.register(self._call)
             self._wrap()
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._in_child)
         self._takes_sigterm = True
-        self._replace(signal.SIG_DFL, self._handler)
+        if not _has_native_handler():
+            self._replace(signal.SIG_DFL, self._handler)
 
     def leave_sigterm_alone(self) -> None:
         """A handler in Python must wait for a long native call to return, as the default action need not."""
         self._takes_sigterm = False
         self._replace(self._handler, signal.SIG_DFL)
+
+    def _block(self) -> None:
+        """Python drops a signal that reaches a handler just after a fork, so the child would live on."""
+        is_ours = _get_handler(signal.SIGTERM) is self._handler
+        if is_ours and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]):
+            self._forking.add(get_ident())
+
+    def _unblock(self) -> None:
+        if get_ident() in self._forking:
+            self._forking.remove(get_ident())
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    def _in_child(self) -> None:
+        self._forking &= {get_ident()}
+        if signal.SIGTERM in signal.sigpending():  # it has done nothing to report
+            self.leave_sigterm_alone()
+        self._unblock()
 
     def _replace(self, old: Any, new: Any) -> None:
         if _get_handler(signal.SIGTERM) is old:
@@ -69,13 +92,17 @@ class Ending:
         signal.signal, signal.getsignal, os._exit = set_handler, get_handler, exit
 
     def _on_sigterm(self, *_: Any) -> None:
-        _set_handler(signal.SIGTERM, signal.SIG_DFL)  # a second one kills at once
-        self._terminated = os.getpid()
-        if self._begun == os.getpid() != self._done:  # it has interrupted `_call`, which raises it again
+        if self._stopping == os.getpid():  # a parent stops its worker, and multiprocessing does so again at exit
             return
+        if self._begun == os.getpid() != self._done:  # it has interrupted `_call`, which raises it again
+            _set_handler(signal.SIGTERM, signal.SIG_DFL)
+            self._terminated = os.getpid()
+            return
+        self._stopping = os.getpid()
         try:
             self._call_in_a_thread()
         finally:
+            _set_handler(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
 
     def _call_in_a_thread(self) -> None:
@@ -96,3 +123,8 @@ class Ending:
             self._done = os.getpid()
             if self._terminated == os.getpid():
                 signal.raise_signal(signal.SIGTERM)
+
+
+def _has_native_handler() -> bool:
+    """The signal module shows one, such as faulthandler's, as the default. Torch has imported ctypes by then."""
+    return "ctypes" in sys.modules and bool(sys.modules["ctypes"].pythonapi.PyOS_getsig(signal.SIGTERM))
