@@ -80,7 +80,7 @@ def sweep(case: SweepCase, device: torch.device, longest: int, every: int = 1) -
         blocks = ((max(start + 1, 2), start + BLOCK) for start in range(0, last, BLOCK))
         buckets = sorted((each for ends in blocks for each in buckets_in(kind, *ends)), key=lambda each: each.end)
         inside = [(n, each) for each in buckets for n in range(each.first + 1, each.end) if n <= min(last, LONG)]
-        wrong = [n for n, at in inside[::every] if result_if_equal(at.kind, n, at.end, ELEMENTS >> 5) != at.result]
+        wrong = [n for n, at in inside[::every] if result_if_equal(at.kind, n, at.end, ELEMENTS >> 2) != at.result]
     outside = {*range(2, last + 1)}.difference(*(range(each.first, each.end + 1) for each in buckets))
     notes = [f"{len(buckets)} buckets, {len(inside[::every])} lengths inside them compared, {len(wrong)} differ"]
     for name, lengths in [("differ", wrong), ("in no bucket", outside)]:

@@ -17,7 +17,7 @@ from .counts import patches_in
 from .layers import repeated_layers
 
 IN_PARTS = "replayed in parts: "
-AT_TRUE_LENGTH = "attention runs at its true length, since "
+BETWEEN_GRAPHS = "attention runs between graphs, since "
 
 
 class Layer(NamedTuple):
@@ -80,7 +80,7 @@ class Replays:
         around = [outer for outer, each in self._counts.items() if each is counts.unit]
         segments = [segment for unit in {name, *around, *parts} for segment in self._segments(unit)]
         graphs = sum(len(segment.entries) for segment in segments)
-        unpadded = (AT_TRUE_LENGTH + segment.unpadded for segment in segments if segment.unpadded)
+        unpadded = (BETWEEN_GRAPHS + segment.unpadded for segment in segments if segment.unpadded)
         objections = [*dict.fromkeys((*(segment.objection for segment in segments if segment.objection), *unpadded))]
 
         inner_gaps = [part.removeprefix(f"{name}.") for part, each in parts.items() if each.is_gap and part != name]

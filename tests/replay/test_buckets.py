@@ -73,6 +73,18 @@ def test_a_check_that_raises_means_no_buckets(fake_attention):
         buckets.buckets_for(kind()).at(9, is_growing=True)
 
 
+def test_a_search_that_ran_out_of_memory_is_tried_again(fake_attention, monkeypatch):
+    def no_memory(length):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(buckets, "PAUSE", 1)
+    found = buckets.buckets_for(kind())
+    for fake_attention.class_of in (no_memory, lambda length: 0):
+        with pytest.raises(NotNow, match="no memory"):
+            found.at(9, is_growing=True)
+    assert found.at(9, is_growing=True).end == 128
+
+
 def test_noise_in_torchs_own_call_is_told_from_a_difference():
     turns = iter(range(1000))
     noisy, places = lambda: torch.tensor([1.0, next(turns) % 3 == 0]), torch.tensor([True, True])

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from fake_graphs import FakeGraph
 from packaging.version import Version
 from replaying import Decoder, Race, generated, graphs, layers, replaying, twins, units
 from support import assert_same, randomise_norms, tokens
@@ -261,7 +262,7 @@ def test_flash_attention_is_given_the_length(fake_attention):
 def test_without_a_bucket_attention_runs_between_graphs(fake_attention):
     fake_attention.class_of = lambda length: length if length <= 128 else 0
     race = Race(*twins())
-    assert "attention runs at its true length" in layers(race.models[1])[0]["without_graph"][0] and not launches()
+    assert "attention runs between graphs" in layers(race.models[1])[0]["without_graph"][0] and not launches()
     with launched(at_least=5):
         race.step(120)
     assert not layers(race.models[1])[0]["without_graph"]
@@ -303,3 +304,26 @@ def test_code_between_the_cats_and_attention(between, is_inside, fake_attention)
         assert_same(patched(x, states[1]), stock(x, states[0]))
         assert_same(*states)
     assert launches() or not is_inside
+
+
+def test_a_rejected_graph_leaves_nothing_in_the_cache(fake_attention, monkeypatch):
+    run, rejected = FakeGraph.play, []
+
+    def with_other_bits(self, *inputs):
+        rejected.append(self)
+        is_copied = (
+            at not in self._in_place and getattr(x, "dtype", None) == torch.float32 for at, x in enumerate(inputs)
+        )
+        return run(self, *(each * 1.001 if changes else each for each, changes in zip(inputs, is_copied, strict=True)))
+
+    monkeypatch.setattr(FakeGraph, "play", with_other_bits)
+    race = Race(*twins(**WIDE))
+    assert rejected and not launches()
+    assert_caches_alike(race)
+
+
+def test_keys_that_are_too_large_for_a_graph_cost_no_search(fake_attention, monkeypatch):
+    fake_attention.backend = kinds.FLASH
+    monkeypatch.setattr(decoding, "MAX_BYTES", 16)
+    race = Race(*twins(**WIDE))
+    assert "too much" in layers(race.models[1])[0]["without_graph"][0] and not fake_attention.ends

@@ -23,9 +23,12 @@ from .kinds import CUDNN, AttentionKind, Geometry
 
 BLOCK = 128  # lengths that are searched together. Mostly they are one bucket.
 MAX_IN_A_BLOCK = 4
+PAUSE = 4096  # calls without a search, after one has run out of memory
 # A search looks only at a bucket's ends. With these compute capabilities a sweep has shown that cuDNN treats all the
 # lengths between them alike.
 SWEPT = {(9, 0)}
+
+_NO_MEMORY = "there was no memory to check its padding"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +43,7 @@ class Buckets:
     """Of one kind of attention, under one set of torch's settings."""
 
     def __init__(self, kind: AttentionKind, settings: str) -> None:
-        self.kind, self._settings = kind, settings
+        self.kind, self._settings, self._pause = kind, settings, 0
         self._blocks: dict[int, list[Bucket] | str] = {}  # or why it could not be searched
         self._asked = defaultdict[int, set[int]](set)
 
@@ -48,6 +51,9 @@ class Buckets:
         """Raises `Declined`. A search costs several of cuDNN's plans, so it waits unless more lengths will follow."""
         block = (length - 1) // BLOCK
         if (found := self._blocks.get(block)) is None:
+            if self._pause:
+                self._pause = max(self._pause - 1, 0)
+                raise NotNow(_NO_MEMORY)
             if length in self._asked[block] and not is_growing:
                 raise NotNow("such lengths had not come often enough")
             self._asked[block].add(length)
@@ -78,7 +84,8 @@ class Buckets:
                 key = repr((kind, first, last, self._settings, _platform(kind.device), ELEMENTS))
                 stored = json.loads(kernel_cache.cached(key, search))
         except torch.OutOfMemoryError:
-            return "there was no memory to check its padding"
+            self._pause = PAUSE
+            raise NotNow(_NO_MEMORY) from None
         except NotNow:
             raise
         except Declined as reason:

@@ -15,7 +15,7 @@ from .padding import padded_attention, torch_attention
 
 # Another order of summing in float32 changes about one in 30,000 results, once they are rounded to bfloat16.
 ELEMENTS = 1 << 19
-MAX_TRIALS, REPEATS = 256, 16
+MAX_TRIALS, REPEATS = 2048, 16
 
 
 def result_if_equal(kind: AttentionKind, length: int, end: int, elements: int = ELEMENTS) -> Geometry | None:

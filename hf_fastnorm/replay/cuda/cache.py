@@ -64,7 +64,7 @@ class Segment:
         self._misses: Counter[Hashable] = Counter()
         self._calls = self._captures = 0
         self.objection: str | None = None  # why the latest try gave no graph
-        self.unpadded: str | None = None  # of a decoding step: why attention last ran at its true length, outside it
+        self.unpadded: str | None = None  # of a decoding step: why attention last ran outside it
         self.cache = GraphCache.shared()
         self.cache.segments.append(weakref.ref(self))
 
@@ -107,6 +107,8 @@ class Segment:
                 weights = range(self.keyed, len(inputs))
                 graph = cache.pool.capture(lambda *given: function(*given)[:tensors], inputs, weights)
             if (played := graph.play(*inputs)) is None or not agree([*played], [*outputs[:tensors]]):
+                with uncounted(self._counters):
+                    function(*inputs)  # a decoding step's graph has written over the cache
                 raise NotNow("its graph did not give the bits of its operations")
             self.entries[key] = _Entry(graph, outputs[tensors:], self._counts.tally(increases))
             self.objection = None

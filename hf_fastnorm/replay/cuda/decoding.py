@@ -129,9 +129,9 @@ def _prepare(form: StepForm, keys: Tensor, values: Tensor, mask: Tensor | None) 
         raise NotNow("its cache has changed its form")
     if mask is not None and (mask.shape[3] != length or mask.data_ptr() % PIECE or Geometry.of(mask, [3]) != kind.mask):
         raise NotNow("its mask has changed its form")
-    bucket = form.buckets.at(length, is_growing=True)
-    if padded_bytes(kind, bucket.end) > MAX_BYTES // 16:
+    if padded_bytes(kind, length) > MAX_BYTES // 16:
         raise Declined("its padded keys would take too much of the graphs' memory")
+    bucket = form.buckets.at(length, is_growing=True)
     strides = heads * length * width, length * width, width, 1
     allocate = allocator((batch, heads, length, width), strides, kind.dtype, kind.device)
     return _Prepared(bucket, allocate, described(keys, values, mask, length))
