@@ -250,6 +250,28 @@ def test_a_second_sigterm_does_not_lose_the_report(tmp_path):
     assert (done.returncode, done.stdout) == (-signal.SIGTERM, "reported\n"), done.stderr
 
 
+IS_STOPPED_AS_IT_EXITS = """
+import os, runpy, signal, sys, threading, time
+
+def start_late(thread, start=threading.Thread.start):
+    # SIGTERM comes before this thread has run. Any thread that the handler starts comes second.
+    threading.Thread.start = lambda second: (start(thread), time.sleep(0.05), start(second))
+    signal.raise_signal(signal.SIGTERM)
+    start(thread)
+
+runpy.run_path(sys.argv[1])["Ending"](lambda: (time.sleep(0.2), print("reported", flush=True))).watch()
+threading.Thread.start = start_late
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
+def test_a_sigterm_during_the_exit_does_not_lose_the_report(tmp_path):
+    """A pool sends one to a worker that it has just told to leave."""
+    done = python("-c", IS_STOPPED_AS_IT_EXITS, ROOT / "hf_fastnorm/cli/boot/ending.py", folder=tmp_path)
+    assert (done.returncode, done.stdout) == (-signal.SIGTERM, "reported\n"), done.stderr
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_model_that_cannot_be_patched_is_loaded_even_so(strict, monkeypatch):
     class Model(torch.nn.Module):

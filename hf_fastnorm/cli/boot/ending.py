@@ -94,7 +94,7 @@ class Ending:
     def _on_sigterm(self, *_: Any) -> None:
         if self._stopping == os.getpid():  # a parent stops its worker, and multiprocessing does so again at exit
             return
-        if self._begun == os.getpid() != self._done:  # it has interrupted `_call`, which raises it again
+        if self._begun == os.getpid() != self._done:  # `_finish` is at work, and raises it again
             _set_handler(signal.SIGTERM, signal.SIG_DFL)
             self._terminated = os.getpid()
             return
@@ -109,14 +109,21 @@ class Ending:
         """The interrupted code may hold a lock, or have one of torch's modes on."""
         import threading
 
-        thread = threading.Thread(target=self._call, daemon=True)
-        thread.start()
-        thread.join(_PATIENCE)
+        if self._begin():  # here, so that a SIGTERM that comes while the thread starts waits for it
+            thread = threading.Thread(target=self._finish, daemon=True)
+            thread.start()
+            thread.join(_PATIENCE)
 
     def _call(self) -> None:
-        if self._begun == os.getpid():
-            return
-        self._begun = os.getpid()
+        if self._begin():
+            self._finish()
+
+    def _begin(self) -> bool:
+        """False if this process has begun already."""
+        earlier, self._begun = self._begun, os.getpid()
+        return earlier != self._begun
+
+    def _finish(self) -> None:
         try:
             self._function()
         finally:
