@@ -26,6 +26,7 @@ from .flags import flags_for
 from .fusing import counters_in
 from .policy import MAX_COPIED_BYTES, MAX_TRACES
 
+TOO_LITTLE = "it does too little for a replay to gain"
 REPLAYED = "replayed"
 GRAPH_DEVICE = "cuda"
 _AUTOCAST = (torch.is_autocast_enabled, torch.get_autocast_dtype)
@@ -60,7 +61,7 @@ class ReplayTracer(Tracer):
         for question in (*questions, _default_devices, torch.get_default_dtype):
             self.recorder.pin_answer(question)
         if sum(node.kind in (Kind.KERNEL, Kind.HOST) for node in self.nodes) < 2:
-            self.refuse("it does too little for a replay to gain")
+            self.refuse(TOO_LITTLE)
 
 
 def _example_for(may_be_written: bool, tensor: Tensor) -> Tensor:

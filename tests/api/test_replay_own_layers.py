@@ -407,3 +407,16 @@ def test_branches_that_keep_changing_end_the_replay():
     for x in torch.randn(200, 2, 8):
         assert_same(*(layer(x) for layer in layers))
     assert "change from call to call x1" in report(layers[1]).replay[""]
+
+
+def test_a_module_that_did_too_little_is_replayed_once_it_does_more():
+    stock, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(2, 8)
+    patched = patch_model(copy.deepcopy(stock))
+    for _ in range(10):
+        assert_same(patched(x), stock(x))
+    assert "too little for a replay to gain x8" in report(patched).replay[""]
+    for model in (stock, patched):
+        model.append(nn.Tanh())
+    for _ in range(80):
+        assert_same(patched(x), stock(x))
+    assert replayed_calls(patched)
