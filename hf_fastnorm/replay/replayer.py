@@ -25,7 +25,6 @@ from .policy import CALLS_BETWEEN_LOOKS, MAX_TRACES, MAX_WORK, TRACE_COST, Debt,
 NOT_REPLAYED = "not replayed: "
 _NEW = "such a call had not come often enough"
 _LARGE = "the input is too large for Python to matter"
-_TOO_LITTLE = NOT_REPLAYED + TOO_LITTLE
 _MAX_FAILED_CHECKS = 4  # stock does not always repeat itself
 
 NewTracer = Callable[[Call, torch.device, set[Hashable]], ReplayTracer]
@@ -53,7 +52,7 @@ class Replayer:
         self._always, self._new_tracer, self._lock, self._pace = always, new_tracer, threading.Lock(), Pace()
         self._refusals: list[Refusal] = []
         self._refusals_left = self._refusal_period = MAX_TRACES * TRACE_COST  # calls
-        self._calls_to_skip = 0
+        self.calls_to_skip = 0  # the caller counts these down, since even calling us would cost too much
         self._weight_size: int | None = None
         self._debt: Debt | None = None
         self._last_outer: _Outer | None = None
@@ -63,10 +62,6 @@ class Replayer:
         self, module: nn.Module, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Gives what `run(module, *args, **kwargs)` does. It is for calls without gradients."""
-        if self._calls_to_skip > 0:
-            self._calls_to_skip -= 1
-            self.counts.calls[_TOO_LITTLE] += 1
-            return call_as_torch_does(run, module, args, kwargs)
         main = main_input(args, kwargs)
         if reason := _objection(main):
             self.counts.calls[NOT_REPLAYED + reason] += 1
@@ -115,7 +110,7 @@ class Replayer:
         """Serves a call that no trace has played."""
         if refusal := self._refusal_for(call):
             if refusal.reason == TOO_LITTLE and not self.players:
-                self._calls_to_skip = CALLS_BETWEEN_LOOKS
+                self.calls_to_skip = CALLS_BETWEEN_LOOKS
             return self._run(call, refusal.reason)
         self._pace.note_miss()
         # A module that the outer one calls again and again, as in a loop that generates, does not wait for it.

@@ -417,6 +417,13 @@ def test_a_module_that_did_too_little_is_replayed_once_it_does_more():
     assert "too little for a replay to gain x8" in report(patched).replay[""]
     for model in (stock, patched):
         model.append(nn.Tanh())
-    for _ in range(80):
+    for _ in range(280):
         assert_same(patched(x), stock(x))
     assert replayed_calls(patched)
+
+
+def test_a_module_that_only_wraps_a_norm_is_not_watched():
+    stock, x = nn.Sequential(nn.LayerNorm(8)), torch.randn(2, 8)
+    patched = patch_model(copy.deepcopy(stock))
+    assert_same(patched(x), stock(x))
+    assert report(patched).to_dict()["kernel_calls"] and not report(patched).replay
