@@ -64,7 +64,7 @@ def _draw_traffic(figure: Any, cases: list[Case]) -> str:
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.set_title(job, fontsize=9, parse_math=False)
     figure.legend(bars.values(), bars, loc="outside upper center", ncols=len(bars), frameon=False)
-    left_out = f" The tables have {len(jobs) - MAX_JOBS} more jobs." * (len(jobs) > MAX_JOBS)
+    left_out = f" The tables have {len(jobs) - MAX_JOBS} more of these jobs." * (len(jobs) > MAX_JOBS)
     return "Hatched: not stock's bits. Random weights." + left_out
 
 

@@ -45,7 +45,7 @@ class SweepCase(NamedTuple):
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("hf-fastnorm sweep", description=__doc__.partition(": ")[2])
-    choices = BACKENDS, FORMS, HEADS, ("bfloat16", "float16")
+    choices: tuple[Iterable[str], ...] = BACKENDS, FORMS, HEADS, ("bfloat16", "float16")
     for name, among in zip(("backends", "forms", "heads", "dtypes"), choices, strict=True):
         parser.add_argument(f"--{name}", nargs="+", choices=among, default=[*among], help="(default: all)")
     parser.add_argument("--batches", nargs="+", type=count, default=[1, 8], help="(default: 1 and 8)")
