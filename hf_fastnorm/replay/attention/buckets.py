@@ -24,8 +24,8 @@ from .kinds import CUDNN, AttentionKind, Geometry
 BLOCK = 128  # lengths that are searched together. Mostly they are one bucket.
 MAX_IN_A_BLOCK = 4
 PAUSE = 4096  # calls without a search, after one has run out of memory
-# A search looks only at a bucket's ends. With these compute capabilities a sweep has shown that cuDNN treats all the
-# lengths between them alike.
+# A search looks only at a bucket's ends. With these compute capabilities cuDNN has treated the lengths between them
+# alike wherever that was tried: docs/numerics.md says how far that is.
 SWEPT = {(9, 0)}
 
 _NO_MEMORY = "there was no memory to check its padding"
