@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 import inspect
-import itertools
 import pickle
 import weakref
 from collections import Counter
@@ -13,15 +12,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from accelerate import Accelerator
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from accelerate.state import AcceleratorState
-from support import all_calls, assert_same, randomise_norms, tokens, with_patched_copy
+from language_models import PIECES, gradients, language_model, served, step
+from support import all_calls, assert_same, tokens, with_patched_copy
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers.loss import loss_utils
 
 from hf_fastnorm import patch_model, report, unpatch_model
@@ -29,48 +26,7 @@ from hf_fastnorm.loss import LossTally
 from hf_fastnorm.patching.losses import call_loss
 from hf_fastnorm.runtime.planner import Options
 
-PIECES = "torch in pieces"
-_DECODER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
-_GROUPED = {**_DECODER, "num_key_value_heads": 1, "head_dim": 16}
-MODELS = {
-    "llama": ("CausalLM", _GROUPED),
-    "gemma2": ("CausalLM", {**_GROUPED, "final_logit_softcapping": 3.0}),
-    "qwen3": ("CausalLM", _GROUPED),
-    "gpt2": ("CausalLM", {"n_embd": 32, "n_layer": 1, "n_head": 2}),
-    "t5": ("Seq2SeqLM", {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 1, "decoder_start_token_id": 0}),
-    "bert": ("MaskedLM", _DECODER),
-    "cohere": ("CausalLM", {**_DECODER, "eos_token_id": 1}),
-    "granite": ("CausalLM", {**_DECODER, "logits_scaling": 3.0}),
-    "mixtral": ("CausalLM", {**_GROUPED, "num_local_experts": 4, "output_router_logits": True}),
-}
-GPU_VOCABULARIES = {"gpt2": 50257, "bert": 30522}  # the kernel needs wide rows
-
 pytestmark = pytest.mark.usefixtures("deterministic")
-
-
-def language_model(model_type="llama", dtype=torch.bfloat16, device="cpu", vocabulary=None, task=None):
-    usual_task, sizes = MODELS[model_type]
-    vocabulary = vocabulary or (GPU_VOCABULARIES.get(model_type, 32000) if device == "cuda" else 100)
-    config = AutoConfig.for_model(model_type, **sizes, vocab_size=vocabulary, pad_token_id=0)
-    model = getattr(transformers, f"AutoModelFor{task or usual_task}").from_config(config)
-    return randomise_norms(model).to(device, dtype).train()
-
-
-def served(device="cpu", forward=1, backward=1):
-    label = "cuda" if device == "cuda" else PIECES
-    return +Counter({label: forward, f"{label} backward": backward})
-
-
-def gradients(model):
-    return [each.grad for each in model.parameters() if each.grad is not None]
-
-
-def step(model, device="cpu", objective=lambda output: output.loss, **arguments):
-    torch.manual_seed(1)
-    model.zero_grad()
-    output = model(tokens(device), **{"labels": tokens(device), **arguments})
-    objective(output).backward()
-    return [output.loss.detach(), output.logits.detach(), *gradients(model)]
 
 
 def check(stock, device="cpu", calls=None, **arguments):
@@ -374,79 +330,6 @@ def test_the_whole_model_stays_what_it_was(model_type, tmp_path):
         assert alive() is None
     finally:
         gc.enable()
-
-
-@pytest.fixture
-def accelerator():
-    AcceleratorState._reset_state(True)
-    yield Accelerator(mixed_precision="bf16", cpu=True)
-    AcceleratorState._reset_state(True)
-
-
-def test_accelerate_wraps_and_unwraps_the_forward(accelerator):
-    stock, patched = map(accelerator.prepare, with_patched_copy(language_model(dtype=torch.float32)))
-    assert_same(step(patched), step(stock))
-    assert all_calls(patched, "loss") == served()
-    assert_same(step(patch_model(patched)), step(stock))
-    assert all_calls(patched, "loss") == served()
-    assert_same(step(unpatch_model(copy.deepcopy(patched))), step(stock))
-    assert_same(*(step(accelerator.unwrap_model(each, False)) for each in (patched, stock)))
-
-
-@pytest.mark.parametrize("model_type", ["llama", "t5", "bert"])
-def test_a_model_that_is_patched_after_prepare(model_type, accelerator):
-    stock = accelerator.prepare(language_model(model_type, torch.float32))
-    patched, wrappers = patch_model(copy.deepcopy(stock)), stock.forward.__func__
-    assert stock.forward.__func__ is wrappers and inspect.signature(patched.forward) == inspect.signature(stock.forward)
-    for model in (patched, copy.deepcopy(patched)):
-        assert_same(step(model), step(stock))
-        assert all_calls(model, "loss") == served()
-    assert unpatch_model(patched).forward.__func__ is wrappers
-    unwrapped = [accelerator.unwrap_model(each, keep_fp32_wrapper=False) for each in (patched, stock)]
-    assert_same(step(patch_model(unwrapped[0])), step(unwrapped[1]))
-    assert all_calls(unwrapped[0], "loss") == served()
-
-
-def test_a_model_with_a_device_map_that_is_patched_after_prepare(accelerator):
-    stock = language_model(dtype=torch.float32)
-    models = [add_hook_to_module(each, AlignDevicesHook("cpu")) for each in (copy.deepcopy(stock), stock)]
-    patched, stock = map(accelerator.prepare, models)
-    assert_same(step(patch_model(patched)), step(stock))
-    assert all_calls(patched, "loss") == served()
-
-
-def test_a_model_that_is_patched_in_the_middle_of_a_trainers_run(accelerator, tmp_path):
-    class Patches(TrainerCallback):
-        def on_step_end(self, args, state, control, model, **_):
-            if state.global_step == 1:
-                patch_model(model)
-
-    stock = language_model(dtype=torch.float32)
-    patched, data = copy.deepcopy(stock), [{"input_ids": row, "labels": row} for row in tokens()]
-    for model, callbacks in ((stock, []), (patched, [Patches])):
-        arguments = TrainingArguments(tmp_path, max_steps=3, bf16=True, use_cpu=True, report_to=[], save_strategy="no")
-        Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train()
-    assert_same(*([each.detach() for each in model.parameters()] for model in (patched, stock)))
-    assert all_calls(patched, "loss") == served("cpu", 2, 2)
-
-
-def test_rollouts_between_steps_are_replayed_as_grpo_makes_them(accelerator):
-    """In train mode, under mixed precision, and with one more hook on the embedding each time."""
-    stock, patched = map(accelerator.prepare, with_patched_copy(language_model(dtype=torch.float32)))
-    name = "activation" if hasattr(stock, "activation_checkpointing_enable") else "gradient"
-    optimisers, replayed = [torch.optim.AdamW(model.parameters(), 1e-2) for model in (stock, patched)], []
-    for length in range(5, 11):
-        results = []
-        for model, optimiser in zip((stock, patched), optimisers, strict=True):
-            getattr(model, f"{name}_checkpointing_disable")()
-            torch.manual_seed(length)
-            rollout = model.generate(tokens(length=length), do_sample=True, min_new_tokens=12, max_new_tokens=12)
-            getattr(model, f"{name}_checkpointing_enable")()
-            results.append([rollout, *step(model)])
-            optimiser.step()
-        assert_same(*results)
-        replayed.append(report(patched).to_dict()["replay"]["replayed_calls"])
-    assert all(after - before >= 11 for before, after in itertools.pairwise(replayed[1:]))  # all but the prompt
 
 
 def test_under_torch_compile_the_original_code_runs():
