@@ -97,8 +97,6 @@ def _choose_units(
         settings = chosen.get(module, Settings(Role.BLOCK, wishes.options))
         if not isinstance(settings, Settings) or settings.role is not Role.BLOCK:
             continue
-        if wishes.replay == "auto" and _only_wraps_a_norm(module, chosen):  # it is one kernel already
-            continue
         inside = (f"a part is {excluded[part]}" for part in (module.modules() if excluded else ()) if part in excluded)
         if reason := _why_untouchable(module, excluded) or next(inside, None):
             left_out_of_replay[module] = reason
@@ -107,12 +105,6 @@ def _choose_units(
                 replay=wishes.replay, linear="linear" in wishes.kinds and has_cpu_kernels
             )
     return left_out_of_replay
-
-
-def _only_wraps_a_norm(module: nn.Module, chosen: Mapping[nn.Module, Settings | str]) -> bool:
-    parts = [chosen.get(child) for child in module.children()]
-    is_norm = len(parts) == 1 and isinstance(parts[0], Settings) and parts[0].role is Role.NORM
-    return is_norm and not own_tensors(module)
 
 
 def _as_norm(

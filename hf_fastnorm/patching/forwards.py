@@ -10,7 +10,6 @@ from weakref import WeakValueDictionary
 from torch import is_grad_enabled, nn
 
 from ..call_site import call_as_torch_does
-from ..replay.player import TOO_LITTLE
 from ..replay.replayer import NOT_REPLAYED
 from ..runtime.inline_cache import NO_KEYWORDS, call_cached
 from .candidates import has_plain_forward
@@ -22,7 +21,6 @@ from .syntax.rewrite import Rewritten
 
 WITH_GRADIENTS, IN_TRAINING = "gradients were on", "the model was training"
 _WITH_GRADIENTS, _IN_TRAINING = NOT_REPLAYED + WITH_GRADIENTS, NOT_REPLAYED + IN_TRAINING
-_TOO_LITTLE = NOT_REPLAYED + TOO_LITTLE
 
 # By the function's `id`. Like modules share one, and it goes with the last of them, since it holds the function.
 _shared: WeakValueDictionary[tuple[int, Targets], Rewritten] = WeakValueDictionary()
@@ -67,11 +65,10 @@ def run(patch: Patch, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str
             known = _shared.get((id(function), patch.settings.targets))
             current = function if known is None else known.current()
         if (replayer := patch.replayer) is not None:
-            if is_grad_enabled():
+            if replayer.skipped is not None:
+                replayer.skipped.times += 1
+            elif is_grad_enabled():
                 replayer.counts.calls[_IN_TRAINING if module.training else _WITH_GRADIENTS] += 1
-            elif replayer.calls_to_skip > 0:
-                replayer.calls_to_skip -= 1
-                replayer.counts.calls[_TOO_LITTLE] += 1
             else:
                 return replayer(module, current, args, kwargs)
         return call_as_torch_does(current, module, args, kwargs)

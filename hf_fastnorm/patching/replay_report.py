@@ -80,8 +80,8 @@ class Replays:
         around = [outer for outer, each in self._counts.items() if each is counts.unit]
         segments = [segment for unit in {name, *around, *parts} for segment in self._segments(unit)]
         graphs = sum(len(segment.entries) for segment in segments)
-        unpadded = (BETWEEN_GRAPHS + segment.unpadded for segment in segments if segment.unpadded)
-        objections = [*dict.fromkeys((*(segment.objection for segment in segments if segment.objection), *unpadded))]
+        outside = [BETWEEN_GRAPHS + why for segment in segments if (why := segment.why_attention_is_outside)]
+        objections = [*dict.fromkeys((*(segment.objection for segment in segments if segment.objection), *outside))]
 
         inner_gaps = [part.removeprefix(f"{name}.") for part, each in parts.items() if each.is_gap and part != name]
         calls, gaps = counts.calls.copy(), (inner_gaps or ["forward"]) if counts.is_gap else []

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 CALLS_BEFORE_A_TRACE = 2
 TRACE_COST = 32  # in calls of the real code
 MAX_TRACES = 8  # that a module keeps
-CALLS_BETWEEN_LOOKS = 256  # at a module that does too little to gain. A look costs as much as its call.
 MAX_WORK = {"cuda": 1e10, "cpu": 1e8}  # rows times a large weight's size. Beyond it the device sets the pace.
 MAX_COPIED_BYTES = {"cuda": 1 << 20, "cpu": 1 << 14}  # for each kernel: copying takes about as long as its Python
 CALLS_BEFORE_A_CHECK = 32  # of one kind of matrix product on a CPU. Its check takes 10 to 150 times as long as one.

@@ -18,9 +18,9 @@ from ..modes import never_compiled
 from ..runtime.operands import interception
 from ..runtime.overrides import overridden_operators
 from .agreement import agree, agree_with_copies, commit, committed_to_copies
-from .counting import Counts
+from .counting import Counts, Tally
 from .player import TOO_LITTLE, Call, Player, Refusal, ReplayTracer, new_entry
-from .policy import CALLS_BETWEEN_LOOKS, MAX_TRACES, MAX_WORK, TRACE_COST, Debt, Pace, large_weight_size, main_input
+from .policy import MAX_TRACES, MAX_WORK, TRACE_COST, Debt, Pace, large_weight_size, main_input
 
 NOT_REPLAYED = "not replayed: "
 _NEW = "such a call had not come often enough"
@@ -52,7 +52,8 @@ class Replayer:
         self._always, self._new_tracer, self._lock, self._pace = always, new_tracer, threading.Lock(), Pace()
         self._refusals: list[Refusal] = []
         self._refusals_left = self._refusal_period = MAX_TRACES * TRACE_COST  # calls
-        self.calls_to_skip = 0  # the caller counts these down, since even calling us would cost too much
+        # Set once the module is seen to do too little to gain. From then on the caller only counts its calls here.
+        self.skipped: Tally | None = None
         self._weight_size: int | None = None
         self._debt: Debt | None = None
         self._last_outer: _Outer | None = None
@@ -110,7 +111,7 @@ class Replayer:
         """Serves a call that no trace has played."""
         if refusal := self._refusal_for(call):
             if refusal.reason == TOO_LITTLE and not self.players:
-                self.calls_to_skip = CALLS_BETWEEN_LOOKS
+                self.skipped = self.counts.tally([(self.counts.calls, NOT_REPLAYED + TOO_LITTLE, 1)])
             return self._run(call, refusal.reason)
         self._pace.note_miss()
         # A module that the outer one calls again and again, as in a loop that generates, does not wait for it.

@@ -409,21 +409,22 @@ def test_branches_that_keep_changing_end_the_replay():
     assert "change from call to call x1" in report(layers[1]).replay[""]
 
 
-def test_a_module_that_did_too_little_is_replayed_once_it_does_more():
+def test_a_module_that_does_too_little_is_not_replayed_but_what_it_is_given_later_is():
     stock, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(2, 8)
     patched = patch_model(copy.deepcopy(stock))
     for _ in range(10):
         assert_same(patched(x), stock(x))
     assert "too little for a replay to gain x8" in report(patched).replay[""]
-    for model in (stock, patched):
-        model.append(nn.Tanh())
-    for _ in range(280):
+    stock.append(nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
+    patch_model(patched.append(copy.deepcopy(stock[1])))
+    for _ in range(10):
         assert_same(patched(x), stock(x))
     assert replayed_calls(patched)
 
 
-def test_a_module_that_only_wraps_a_norm_is_not_watched():
+def test_a_module_that_only_wraps_a_norm_keeps_its_kernel():
     stock, x = nn.Sequential(nn.LayerNorm(8)), torch.randn(2, 8)
     patched = patch_model(copy.deepcopy(stock))
-    assert_same(patched(x), stock(x))
-    assert report(patched).to_dict()["kernel_calls"] and not report(patched).replay
+    for _ in range(10):
+        assert_same(patched(x), stock(x))
+    assert report(patched).to_dict()["kernel_calls"] == 10 and not replayed_calls(patched)

@@ -51,7 +51,9 @@ def launches():
 def launched(at_least):
     before = launches()
     yield
-    assert launches() - before >= at_least, [(each.unpadded, each.objection) for each in step_segments()]
+    assert launches() - before >= at_least, [
+        (each.why_attention_is_outside, each.objection) for each in step_segments()
+    ]
 
 
 def layouts(decoder):

@@ -64,7 +64,7 @@ class Segment:
         self._misses: Counter[Hashable] = Counter()
         self._calls = self._captures = 0
         self.objection: str | None = None  # why the latest try gave no graph
-        self.unpadded: str | None = None  # of a decoding step: why attention last ran outside it
+        self.why_attention_is_outside: str | None = None  # of a decoding step, at its latest call
         self.cache = GraphCache.shared()
         self.cache.segments.append(weakref.ref(self))
 

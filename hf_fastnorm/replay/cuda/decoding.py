@@ -83,15 +83,15 @@ class DecodingStep:
                 table, buckets, joined = _prepared(forms, inputs[: self._start])
             except Declined as reason:
                 raise_if_foreign(reason)
-                segment.unpadded = str(reason)
+                segment.why_attention_is_outside = str(reason)
             else:
-                segment.unpadded = None
+                segment.why_attention_is_outside = None
                 return *segment(table, *steady, forms, buckets, *inputs[self._end :]), *joined
         results, learned = self._pieces(*inputs)
         if len(self._forms) > MAX_KNOWN:
             self._forms.clear()
         self._forms[key] = refusal = next((form for form in learned if type(form) is str), learned)
-        segment.unpadded = refusal if type(refusal) is str else segment.unpadded
+        segment.why_attention_is_outside = refusal if type(refusal) is str else segment.why_attention_is_outside
         return results
 
 
