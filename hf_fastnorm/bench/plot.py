@@ -20,6 +20,7 @@ COLOURS = {
     "torch.compile": "#b86a8f",
     "torch.compile, whole model": "#dbb4c7",
 }
+HATCHES = {True: "", False: "////", None: ".."}  # by whether the bits are stock's
 # By a word in the case's name. Any other case of the part "models" is an encoder's.
 WORKLOADS = {"Decoding": "token", "Prefill": "prefill", "Training": " step"}
 MAX_CASES = 3  # of one workload
@@ -65,7 +66,9 @@ def _draw_traffic(figure: Any, cases: list[Case]) -> str:
         axes.set_title(job, fontsize=9, parse_math=False)
     figure.legend(bars.values(), bars, loc="outside upper center", ncols=len(bars), frameon=False)
     left_out = f" The tables have {len(jobs) - MAX_JOBS} more of these jobs." * (len(jobs) > MAX_JOBS)
-    return "Hatched: not stock's bits. Random weights." + left_out
+    is_unknown = any(each["identical"] is None for case in cases for each in case["contenders"].values())
+    unknown = " Dotted: unknown, as stock did not repeat its own." if is_unknown else ""
+    return f"Hatched: not stock's bits.{unknown} Random weights.{left_out}"
 
 
 def _draw_cases(figure: Any, all_cases: list[Case]) -> str:
@@ -103,7 +106,7 @@ def _label(name: str) -> str:
 
 
 def _fill(case: Case, name: str) -> dict[str, str]:
-    hatch = "////" if case["contenders"][name]["identical"] is False else ""
+    hatch = "" if name in LIMITS else HATCHES[case["contenders"][name]["identical"]]
     return {"color": COLOURS.get(name, "#aaaaaa"), "hatch": hatch, "edgecolor": "white"}
 
 

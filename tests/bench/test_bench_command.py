@@ -59,6 +59,13 @@ def test_the_chart_of_traffic_shows_each_pass(tmp_path):
     assert {"chat", "first pass", "new lengths", "1.50", "3.00", "hf_fastnorm", "peer"} <= texts
 
 
+@pytest.mark.parametrize("identical", [True, False, None])
+def test_the_chart_of_traffic_marks_other_bits_and_unknown_ones(identical, tmp_path):
+    texts = chart_texts(tmp_path, ("traffic", "chat: first pass", {"peer": {**PEER["peer"], "identical": identical}}))
+    assert ("<pattern" in (tmp_path / "chart.svg").read_text(encoding="utf-8")) == (identical is not True)
+    assert any("Dotted: unknown" in text for text in texts) == (identical is None)
+
+
 def test_the_benchmark_checks_outputs_and_takes_turns():
     order = []
 
