@@ -71,7 +71,7 @@ figures: .venv/dev
 	for file in docs/benchmarks/*.json; do \
 		printf '\n## %s\n\n' "$$(basename $$file)"; $(BIN)/hf-fastnorm bench --load $$file || exit; \
 	done; } > docs/figures.md
-	$(BIN)/hf-fastnorm bench --load docs/benchmarks/cpu-traffic.json --plot docs/speed.png > /dev/null
+	$(BIN)/hf-fastnorm bench --load docs/benchmarks/h100-traffic.json --plot docs/speed.png > /dev/null
 
 $(BIN)/python $(NEWEST)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
