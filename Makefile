@@ -6,7 +6,7 @@ SOURCES := setup.cfg setup.py constraints.txt $(wildcard csrc/cpu/* csrc/host/*)
 # The tests that meet Transformers. They run on its oldest supported version too.
 PATCHING_TESTS := $(foreach name,models model_types recognition residual_adds patching attaching rotary rotary_gradients \
 	rotary_with_norms activations lifting_regions choosing_regions loss_in_models mixed_precision cli verify replay \
-	what_attaching_shows, tests/*/test_$(name).py)
+	what_attaching_shows lifetimes, tests/*/test_$(name).py)
 # A few seconds' worth of each package: no GPU, no download, no server.
 QUICK_TESTS := tests/test_layout.py tests/test_compat.py tests/trace $(foreach name,models patching report verify strict \
 	replay replay_cache segments buckets autograd new_shapes programs selfcheck loss,tests/*/test_$(name).py)

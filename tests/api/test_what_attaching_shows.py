@@ -2,20 +2,19 @@
 
 import copy
 import functools
-import gc
 import inspect
 import pickle
 import weakref
 from types import FunctionType, MethodType
 from unittest import mock
 
+import attached_modules
 import pytest
 import torch
-import torch.nn.functional as F
+from attached_modules import CALLS, Classifier, Norm, X
 from stored_layer import Layer
 from support import (
     all_calls,
-    assert_on_kernels,
     assert_same,
     jit_script,
     jit_trace,
@@ -27,50 +26,12 @@ from support import (
 )
 from support import with_patched_copy as pair
 from torch import nn
-from torch.nn.utils import parametrize
 from transformers import AutoModelForMaskedLM
 
 from hf_fastnorm import compare, patch_model, report, unpatch_model
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-
-
-class Classifier(nn.Module):
-    """It has a loss, so its `forward` must be served when it is called directly."""
-
-    def __init__(self):
-        super().__init__()
-        self.layer, self.head = Layer(), nn.Linear(8, 5)
-
-    def forward(self, x, labels=None):
-        """Gives the loss."""
-        labels = torch.arange(len(x)) if labels is None else labels
-        return F.cross_entropy(self.head(self.layer(x)), labels)
-
-
-class Norm(nn.LayerNorm):
-    def __init__(self):
-        super().__init__(8)
-
-    def forward(self, x):
-        return F.layer_norm(x, (8,), self.weight, self.bias, self.eps)
-
-
-@pytest.fixture(params=[Norm, Layer, Classifier])
-def cls(request):
-    return request.param
-
-
-@pytest.fixture
-def modules(cls):
-    stock, patched = pair(randomise_norms(cls()))
-    assert_same(patched(X), stock(X))
-    assert_on_kernels(patched, "cpu")
-    return stock, patched
-
-
-X = torch.linspace(-2, 3, 24).view(3, 8).sin()
-CALLS = pytest.mark.parametrize("call", [lambda m: m(X), lambda m: m.forward(X)], ids=["called", "forward"])
+cls, modules = attached_modules.cls, attached_modules.modules  # fixtures
 
 
 def fused_losses(model):
@@ -404,52 +365,3 @@ def test_torchscript_and_fx_leave_the_modules_in_place_and_patched(convert):
     assert list(patched.modules()) == before and not all_calls(patched)["cpu with add"]
     assert_same(patched(X), stock(X))
     assert all_calls(patched)["cpu with add"] == 2
-
-
-def survivors(references):
-    gc.collect(), gc.collect()
-    return sum(each() is not None for each in references)
-
-
-@pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("part", ["model.norm", "model.layers.0.mlp.up_proj", "model.layers.0.self_attn.q_norm"])
-def test_a_parametrised_module_goes_with_its_model(part, when):
-    """Torch makes a class for it, and the class holds the module."""
-    model = small_model("qwen3")
-    patch_model(model) if when == "after" else None
-    parametrize.register_parametrization(model.get_submodule(part), "weight", nn.Tanh())
-    patch_model(model) if when == "before" else None
-    model(tokens()), str(report(model))
-    weights = [weakref.ref(each) for each in model.parameters()]
-    del model
-    assert not survivors(weights)
-
-
-def test_a_class_that_is_made_in_a_function_goes_with_its_modules(cls):
-    def use():
-        vector = randn(8)
-        local = type("Local", (cls,), {"vector": vector, "helper": lambda self: vector})
-        module = patch_model(local())
-        module(X), str(report(module))
-        assert_on_kernels(module, "cpu")
-        return [weakref.ref(vector), weakref.ref(local)]
-
-    assert not survivors(use())
-
-
-@pytest.mark.parametrize("decorate", [lambda own: lambda function: function, functools.wraps], ids=["plain", "wraps"])
-@pytest.mark.parametrize("cls", [Layer, Classifier])
-@CALLS
-def test_replaced_forwards_go_while_the_model_lives(modules, cls, decorate, call):
-    (stock, patched), own, vectors = modules, cls.forward, []
-
-    def steered(vector):
-        vectors.append(weakref.ref(vector))
-        return decorate(own)(lambda self, x: own(self, x + vector))
-
-    for _ in range(5):
-        with mock.patch.object(cls, "forward", steered(randn(8))):
-            for _ in range(2):
-                assert_same(call(patched), call(stock))
-    call(patched)
-    assert not survivors(vectors)

@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from language_models import PIECES
 from support import assert_same, randn, run_python, served_by
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,7 +16,6 @@ from hf_fastnorm.backends.cuda import log_softmax, nvrtc
 from hf_fastnorm.loss import pieces
 from hf_fastnorm.runtime.planner import Options
 
-PIECES = "torch in pieces"
 WIDE = 32000
 ARCHITECTURES = ["sm_75", "sm_75", "sm_80", "sm_90", "sm_100"]
 FORMATS = [(torch.float32,) * 2] + [(a, b) for a in (torch.float16, torch.bfloat16) for b in (a, torch.float32)]
