@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..errors import Declined
-from ..replay.attention.buckets import BLOCK, buckets_in
+from ..replay.attention.buckets import BLOCK, Bucket, buckets_in
 from ..replay.attention.calls import repeated_heads
 from ..replay.attention.comparison import ELEMENTS, result_if_equal
 from ..replay.attention.kinds import CUDNN, EFFICIENT, FLASH, AttentionKind, AttentionOptions, kind_of
@@ -33,6 +33,9 @@ HEADS = {
 FORMS = ("step", "step-repeated", "step-folded", "prompt", "prompt-masked", "encoder")
 BACKENDS = {"cudnn": CUDNN, "flash": FLASH, "efficient": EFFICIENT}
 LONG = 2100  # beyond it only the buckets' ends are compared, and only for steps
+# Where cuDNN does not repeat itself, the padded call may keep giving a value that torch's gives one time in ten. A
+# single comparison can miss that.
+TRIES = 16
 
 
 class SweepCase(NamedTuple):
@@ -61,9 +64,9 @@ def main(arguments: list[str]) -> int:
     cases, wrong = [SweepCase(*each) for each in itertools.product(*axes)], False
     settings = map(itertools.repeat, (options.device, options.longest, options.every))
     with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as processes:
-        for case, (text, differs) in zip(cases, processes.map(sweep, cases, *settings), strict=True):
+        for case, (text, is_wrong) in zip(cases, processes.map(sweep, cases, *settings), strict=True):
             print("{}, {}, {}, {}, batch {}:".format(*case), text, flush=True)
-            wrong |= differs
+            wrong |= is_wrong
     return DIFFERENT if wrong else 0
 
 
@@ -80,13 +83,18 @@ def sweep(case: SweepCase, device: torch.device, longest: int, every: int = 1) -
         blocks = ((max(start + 1, 2), start + BLOCK) for start in range(0, last, BLOCK))
         buckets = sorted((each for ends in blocks for each in buckets_in(kind, *ends)), key=lambda each: each.end)
         inside = [(n, each) for each in buckets for n in range(each.first + 1, each.end) if n <= min(last, LONG)]
-        wrong = [n for n, at in inside[::every] if result_if_equal(at.kind, n, at.end, ELEMENTS >> 2) != at.result]
+        wrong = [n for n, at in inside[::every] if differs(at, n)]
     outside = {*range(2, last + 1)}.difference(*(range(each.first, each.end + 1) for each in buckets))
     notes = [f"{len(buckets)} buckets, {len(inside[::every])} lengths inside them compared, {len(wrong)} differ"]
     for name, lengths in [("differ", wrong), ("in no bucket", outside)]:
         notes += [f"{name}: {_ranges(lengths)}"] if lengths else []
     odd = [each.end for each in buckets if each.end % BLOCK]
     return "; ".join(notes + [f"also ends at {_ranges(odd)}"] * bool(odd)), bool(wrong)
+
+
+def differs(bucket: Bucket, length: int) -> bool:
+    """Whether padding this length changes a bit in every try. All tries have the same data."""
+    return all(result_if_equal(bucket.kind, length, bucket.end, ELEMENTS >> 2) != bucket.result for _ in range(TRIES))
 
 
 def kind_for(case: SweepCase, device: torch.device, length: int = 101) -> AttentionKind:

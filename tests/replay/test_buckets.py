@@ -7,7 +7,7 @@ from replaying import replaying, twins
 from support import assert_same, tokens
 
 from hf_fastnorm.cli import main
-from hf_fastnorm.cli.sweep import FORMS, SweepCase, kind_for
+from hf_fastnorm.cli.sweep import FORMS, SweepCase, differs, kind_for
 from hf_fastnorm.errors import Declined, NotNow
 from hf_fastnorm.replay.attention import buckets, comparison, padding
 from hf_fastnorm.replay.attention.kinds import Geometry
@@ -139,6 +139,16 @@ def test_the_sweep(capsys):
     few = "--heads qwen3 --forms step --dtypes bfloat16 --batches 1 --longest 256 --every 50 --processes 1"
     assert main(["sweep", *few.split()]) == 0
     assert capsys.readouterr().out.count("compared, 0 differ") == 2
+
+
+def test_the_sweep_tells_a_hole_from_a_result_that_torch_seldom_gives(fake_attention, monkeypatch):
+    bucket = buckets.buckets_in(kind(), 2, 128)[0]
+    fake_attention.class_of = lambda length: length == 50
+    assert [differs(bucket, length) for length in (49, 50, 51)] == [False, True, False]
+
+    repetitions_agree = iter([False] * 3)
+    monkeypatch.setattr(comparison, "_is_torchs_own_noise", lambda *_: next(repetitions_agree, True))
+    assert not differs(bucket, 50)
 
 
 def test_the_sweep_needs_a_gpu(capsys):
